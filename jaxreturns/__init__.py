@@ -1,0 +1,71 @@
+"""Discounted returns and advantages for batched rollouts.
+
+Row `t` holds what `env.step(action[t])` returned: `rewards[t]` is R_{t+1}, and the flags say that
+this step ended its episode. `values[t]` is V(S_t). Every estimator takes these keywords:
+
+    gamma          A number in [0, 1], one a step, or a `continuous_discount(...)`.
+    time_axis      Required above rank 1. Every other axis is a batch axis.
+    terminated     The episode is over: no bootstrap. It wins if both flags are set.
+    truncated      The episode was cut short: bootstrap from the successor's value, and stop.
+    mask           False rows are skipped, and their results are 0. Their flags still count.
+    stop_gradient  False gives gradients for every float input.
+    backend        "auto", "scan", "blocked" or "kernel".
+
+The successor's value V' comes from one of these:
+
+    next_values    V' of each step, with the shape of `rewards`.
+    last_value     The value after the last row. Other rows take the next row's entry of `values`.
+"""
+
+from jaxreturns import adapters, reference
+from jaxreturns.backends.choice import choose_backend
+from jaxreturns.baselines import group_advantages, normalize
+from jaxreturns.continuous import (
+    ContinuousDiscount,
+    continuous_discount,
+    discount_factor,
+    discount_rate,
+    geometric_return,
+    horizon,
+    intervals,
+    rate_for_horizon,
+)
+from jaxreturns.episodes import episode_totals
+from jaxreturns.estimators.linear import linear_recurrence
+from jaxreturns.estimators.n_step import n_step_returns, n_step_transitions
+from jaxreturns.estimators.off_policy import retrace, vtrace
+from jaxreturns.estimators.on_policy import discounted_returns, gae, lambda_returns
+from jaxreturns.report import check_rollout
+from jaxreturns.types import Advantages, EpisodeTotals, NStep, Running
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Advantages",
+    "ContinuousDiscount",
+    "EpisodeTotals",
+    "NStep",
+    "Running",
+    "adapters",
+    "check_rollout",
+    "choose_backend",
+    "continuous_discount",
+    "discount_factor",
+    "discount_rate",
+    "discounted_returns",
+    "episode_totals",
+    "gae",
+    "geometric_return",
+    "group_advantages",
+    "horizon",
+    "intervals",
+    "lambda_returns",
+    "linear_recurrence",
+    "n_step_returns",
+    "n_step_transitions",
+    "normalize",
+    "rate_for_horizon",
+    "reference",
+    "retrace",
+    "vtrace",
+]

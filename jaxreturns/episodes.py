@@ -1,0 +1,70 @@
+"""Each episode's undiscounted return and length, across windows."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreturns import arrays, inputs
+from jaxreturns.arrays import Refusal, names_refusals
+from jaxreturns.inputs import Inputs
+from jaxreturns.recurrence import keep_where, last_row
+from jaxreturns.sharding import sharded_like
+from jaxreturns.steps import Steps
+from jaxreturns.sweep import ArraySweep
+from jaxreturns.types import Data, EpisodeTotals, Running
+
+
+@names_refusals
+def episode_totals(
+    rewards: Data,
+    *,
+    terminated: Data | None = None,
+    truncated: Data | None = None,
+    mask: Data | None = None,
+    running: Running | None = None,
+    time_axis: int | None = None,
+) -> EpisodeTotals:
+    """Each episode's undiscounted return and length, at its flagged row and 0 elsewhere.
+
+    Masked rows add to neither, but a flag on one still reports its episode. Pass the result's
+    `running` to the next window's call, to carry unfinished episodes over.
+
+    >>> first = episode_totals([1, 2, 4], terminated=[0, 1, 0])
+    >>> second = episode_totals([8], terminated=[1], running=first.running)
+    >>> print(first.returns, second.returns, second.lengths)
+    [0. 3. 0.] [12.] [2]
+    """
+    operands = inputs.convert_all({"rewards": rewards, "terminated": terminated, "truncated": truncated, "mask": mask})
+    if running is not None and not (isinstance(running, tuple) and len(running) == 2):
+        raise Refusal(f"running is a {type(running).__name__}. Write running=previous_totals.running.")
+    so_far = [arrays.as_array("running", part) for part in running or (0, 0)]
+    return _episode_totals(operands, so_far, arrays.optional_integer("time_axis", time_axis))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _episode_totals(operands: Inputs, so_far: list[Array], time_axis: int | None) -> EpisodeTotals:
+    operands, shape, axis = inputs.check(episode_totals, operands, time_axis)
+    so_far = [arrays.per_trajectory("running", part, shape, axis) for part in so_far]
+    sweep = ArraySweep(shape, axis, "auto", reverse=False)
+
+    def totals(operands: Inputs, so_far: list[Array]) -> Any:
+        steps = Steps(operands, sweep)
+        ended = jnp.zeros((), bool) if steps.flagged is None else steps.flagged
+        starts = sweep.shift(ended)
+
+        def total(amounts: Array, before: Array) -> tuple[Array, Array]:
+            sums, _ = steps.solve(amounts, None, starts, before.astype(amounts.dtype))
+            return keep_where(ended, sums), keep_where(~ended & last_row(shape, axis, reverse=True), sums)
+
+        return total(steps.rewards, so_far[0]), total(jnp.ones((), jnp.int32), so_far[1])
+
+    (returns, open_returns), (lengths, open_lengths) = sharded_like(operands["rewards"], totals)(operands, so_far)
+    # Only the last row is non-zero, so a sum picks it out however time is sharded.
+    running = [
+        (x.sum(axis, x.dtype, keepdims=True) + (0 if shape[axis] else before.astype(x.dtype))).squeeze(axis)
+        for x, before in zip((open_returns, open_lengths), so_far, strict=True)
+    ]
+    return EpisodeTotals(returns, lengths, Running(*running))

@@ -1,0 +1,86 @@
+"""Returns of a target policy, from a rollout that another policy gathered."""
+
+from jax import Array
+
+from jaxreturns.continuous import Discount
+from jaxreturns.dispatch import estimate
+from jaxreturns.recurrence import Gain
+from jaxreturns.steps import Steps
+from jaxreturns.types import Advantages, Backend, Data
+
+
+def vtrace(
+    rewards: Data,
+    values: Data,
+    *,
+    log_ratios: Data,
+    gamma: Discount,
+    lam: Discount = 1,
+    max_rho: Data = 1,
+    max_c: Data = 1,
+    max_pg_rho: Data = 1,
+    next_values: Data | None = None,
+    last_value: Data | None = None,
+    terminated: Data | None = None,
+    truncated: Data | None = None,
+    mask: Data | None = None,
+    time_axis: int | None = None,
+    stop_gradient: bool = True,
+    backend: Backend = "auto",
+) -> Advantages:
+    """V-trace targets and policy-gradient advantages (Espeholt et al., 2018), as rlax defines them.
+
+        D_t = min(max_rho, ρ_t) δ_t + γ_t λ_t min(max_c, ρ_t) D_{t+1}
+        targets = D + V
+        advantages = min(max_pg_rho, ρ_t) (δ_t + γ_t λ_t D_{t+1})
+
+    `log_ratios` is log π(a|s) − log μ(a|s), the target policy over the behaviour policy.
+    Give one of `next_values` and `last_value`. See `help(jaxreturns)` for the other keywords.
+
+    >>> print(vtrace([1, 1], [2, 4], last_value=8, log_ratios=[0, 5], gamma=0.5).targets)
+    [3.5 5. ]
+    """
+    return estimate(vtrace, _vtrace, locals())
+
+
+def _vtrace(steps: Steps) -> Advantages:
+    rho, c, pg_rho = (steps.ratios(at_most=steps[name]) for name in ("max_rho", "max_c", "max_pg_rho"))
+    values, trace = steps["values"], steps.gamma.times(steps.lam)
+    errors = steps.td_errors(values)
+    corrections, following = steps.accumulate(rho * errors, trace.times(Gain(c)))
+    return Advantages(pg_rho * (errors + trace.factor * following), values + corrections)
+
+
+def retrace(
+    rewards: Data,
+    q_values: Data,
+    *,
+    next_values: Data,
+    log_ratios: Data,
+    gamma: Discount,
+    lam: Discount = 1,
+    terminated: Data | None = None,
+    truncated: Data | None = None,
+    mask: Data | None = None,
+    time_axis: int | None = None,
+    stop_gradient: bool = True,
+    backend: Backend = "auto",
+) -> Array:
+    """Retrace targets for action values (Munos et al., 2016).
+
+        G_t = R_{t+1} + γ_t (V'_t + λ_t min(1, ρ_{t+1}) (G_{t+1} − Q_{t+1}))
+
+    `q_values` is Q of the action taken, and `next_values` the target policy's expected Q at the
+    successor. `log_ratios[t]` belongs to row `t`'s own action. See `help(jaxreturns)` for the other keywords.
+
+    >>> print(retrace([1, 1], [2, 4], next_values=[3, 8], log_ratios=0, gamma=0.5))
+    [3. 5.]
+    """
+    return estimate(retrace, _retrace, locals())
+
+
+def _retrace(steps: Steps) -> Array:
+    # What is carried is the correction c_t (G_t − Q_t) that a row hands to the row before it.
+    c, trace = steps.ratios(at_most=1), steps.gamma.times(steps.lam)
+    _, correction = steps.accumulate(c * steps.td_errors(steps["q_values"]), trace.times(Gain(c)))
+    return steps.backup(steps.next_values) + trace.factor * correction
