@@ -55,7 +55,9 @@ def next_values(
         finals = (as_flags("truncated", truncated), as_array("final_values", final_values))
     elif final_values is not None:
         raise Refusal("got final_values, which autoreset='next_step' has no use for. Did you mean 'same_step'?")
-    return _run(_next_values, "values", time_axis, as_array("values", values), as_array("last_value", last_value), *finals)
+    return _run(
+        _next_values, "values", time_axis, as_array("values", values), as_array("last_value", last_value), *finals
+    )
 
 
 def _next_values(axis: int, values: Array, last_value: Array, *finals: Array) -> Array:

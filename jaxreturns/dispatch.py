@@ -87,7 +87,9 @@ def _compiled(function: Callable[..., Any], rule: Rule, *values: Any) -> Callabl
             return jax.tree.map(lambda x: keep_where(steps.mask, x), rule(steps, **window))
 
         # A window is no recurrence, so there is nothing to fuse it into.
-        evaluate = (lambda operands: masked_rule(operands, sweep)) if window else functools.partial(sweep.run, masked_rule)
+        evaluate = (
+            (lambda operands: masked_rule(operands, sweep)) if window else functools.partial(sweep.run, masked_rule)
+        )
         return sharded_like(operands.get("rewards", operands.get("b")), evaluate)(operands)
 
     run.__name__ = function.__name__

@@ -11,7 +11,8 @@ from jax import Array, lax
 from jaxreturns import backends, recurrence
 from jaxreturns.backends import Site
 from jaxreturns.recurrence import Span, Sweep, full_shape, next_row, starting_from, zero_where
-from jaxreturns.sharding import along_time, value_after_shard
+from jaxreturns.sharding import value_after_shard
+from jaxreturns.staging import along_time
 from jaxreturns.types import Backend
 
 Operands = TypeVar("Operands")

@@ -20,7 +20,10 @@ def fold_windows(windows: list[Window], mask: Array | None, n: int, sweep: Array
     """For each row, apply the spans of `n - 1` kept rows from it onwards to the worth of the `n`th."""
     shape, axis = sweep.shape, sweep.axis
     reach = max(min(n, shape[axis]) - 1, 0)
-    windows = [(span._replace(offset=jnp.broadcast_to(span.offset, shape)), jnp.broadcast_to(last, shape)) for span, last in windows]
+    windows = [
+        (span._replace(offset=jnp.broadcast_to(span.offset, shape)), jnp.broadcast_to(last, shape))
+        for span, last in windows
+    ]
 
     def on_shard(operands: tuple[list[Window], Array | None], site: Site) -> list[Array]:
         if sweep.backend == "kernel":

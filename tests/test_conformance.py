@@ -9,7 +9,15 @@ import pytest
 from cases import CASES
 from hypothesis import given
 from hypothesis import strategies as st
-from rollouts import ESTIMATORS, arguments, assert_close, assert_matches_reference, counting_compilations, rollout, split
+from rollouts import (
+    ESTIMATORS,
+    arguments,
+    assert_close,
+    assert_matches_reference,
+    counting_compilations,
+    rollout,
+    split,
+)
 
 import jaxreturns as jr
 
@@ -100,7 +108,9 @@ def test_distant_rewards_keep_their_relative_precision(backend):
 def test_half_precision_is_as_exact_as_its_float32_copy(backend):
     ones = jnp.ones(2048, jnp.bfloat16)
     got = jr.gae(ones, ones / 3, last_value=0, gamma=0.99, lam=1, backend=backend)
-    wide = jr.gae(ones.astype("float32"), (ones / 3).astype("float32"), last_value=0, gamma=0.99, lam=1, backend=backend)
+    wide = jr.gae(
+        ones.astype("float32"), (ones / 3).astype("float32"), last_value=0, gamma=0.99, lam=1, backend=backend
+    )
     assert got.targets.dtype == jnp.float32
     np.testing.assert_array_equal(got, wide)
     assert got.targets[0] == pytest.approx(100, rel=1e-5)

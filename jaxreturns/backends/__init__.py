@@ -16,7 +16,7 @@ class Site(NamedTuple):
 
     axis: int
     platform: str
-    time_shards: str | tuple[str, ...] | None = None
+    time_shards: tuple[str, ...] | None = None
     """The mesh axes that time is split over."""
 
 
