@@ -72,9 +72,9 @@ def _add_batch_axis(
 
 def _lower(context: Any, *operands: Any, local: Local, dtypes: Sequence[Any], axis: int) -> Any:
     platform, *others = context.platforms or context.module_context.platforms
-    site = Site(axis, "any" if others else platform)
     # There are none to share among inside shard_map, or when exporting for an abstract mesh.
     devices = getattr(context.module_context.axis_context, "device_assignment", None) or ()
+    site = Site(axis, "any" if others else platform, device=next(iter(devices), None))
 
     def run(*operands: Array) -> list[Array]:
         if len(devices) > 1:

@@ -1,4 +1,6 @@
+import functools
 import os
+import types
 from pathlib import Path
 
 import hypothesis
@@ -14,15 +16,40 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="module", params=["scan", "blocked", "tree"])
+def pytest_configure(config):
+    # Looking for doctests imports every module, and these need a newer JAX than the package does.
+    if jax.__version_info__ < backends.KERNEL_JAX:
+        config.option.ignore = [*(config.option.ignore or []), str(Path(backends.__file__).parent / "kernels")]
+
+
+@pytest.fixture(scope="module", params=["scan", "blocked", "tree", "kernel"])
 def backend(request):
     """Each back end's name. "tree" is "blocked" as accelerators run it, whatever the device here."""
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "tree":
             patch.setattr(backends, "in_place", backends.tree)
+        if request.param == "kernel":
+            interpret_on_cpus(patch)
         dispatch._compiled.cache_clear()
         yield "blocked" if request.param == "tree" else request.param
     dispatch._compiled.cache_clear()
+
+
+def interpret_on_cpus(patch):
+    """Let the kernel run in interpret mode on a CPU. On a GPU it stays the real thing."""
+    if obstacle := backends.kernel_obstacle("cuda"):
+        pytest.skip(f"the kernel {obstacle}")
+    from jaxreturns.backends.kernels import interpreter, launches
+
+    on_a_card = backends.kernel
+
+    def kernel(site):
+        if site.platform != "cpu":
+            return on_a_card(site)
+        machine = interpreter.Interpreter() if site.time_shards is None else interpreter.Unchecked()
+        return types.SimpleNamespace(run=functools.partial(launches.run, machine=machine))
+
+    patch.setattr(backends, "kernel", kernel)
 
 
 @pytest.fixture

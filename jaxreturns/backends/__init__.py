@@ -1,14 +1,20 @@
 """The back ends. Each solves the recurrence on one device and knows no estimator."""
 
+import importlib.util
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 from jax import Array
 
 from jaxreturns.backends import in_place, scan, tree
 from jaxreturns.backends.choice import choose_backend
 from jaxreturns.recurrence import Span
 from jaxreturns.types import Backend
+
+KERNEL_JAX = (0, 12, 2)
+KERNEL_CARD = 9.0
+"""The oldest JAX, and the lowest compute capability (Hopper), that the kernel is written for."""
 
 
 class Site(NamedTuple):
@@ -18,6 +24,8 @@ class Site(NamedTuple):
     platform: str
     time_shards: tuple[str, ...] | None = None
     """The mesh axes that time is split over."""
+    device: Any = None
+    """One of the devices, where JAX says which they are."""
 
 
 def solve(span: Span, site: Site, reverse: bool, backend: Backend) -> Array:
@@ -32,4 +40,24 @@ def solve(span: Span, site: Site, reverse: bool, backend: Backend) -> Array:
 
 def kernel(site: Site) -> ModuleType:
     """The kernel back end, or an error that says why it cannot run here."""
-    raise NotImplementedError('backend="kernel" is not built yet.')
+    if obstacle := kernel_obstacle(site.platform, site.device):
+        raise RuntimeError(f'backend="kernel" {obstacle}. Write backend="blocked", which runs anywhere.')
+    from jaxreturns.backends.kernels import launches
+
+    return launches
+
+
+def kernel_obstacle(platform: str, device: Any = None) -> str | None:
+    """What keeps the kernel from being compiled for this platform and device, if anything does."""
+    if platform != "cuda":
+        target = "several platforms at once" if platform == "any" else repr(platform)
+        return f"needs an NVIDIA GPU but is being compiled for {target}"
+    if device is None and jax.default_backend() == "gpu":
+        device = jax.local_devices()[0]
+    if float(getattr(device, "compute_capability", KERNEL_CARD)) < KERNEL_CARD:
+        return f"needs a Hopper card or newer but got {device.device_kind}"
+    if jax.__version_info__ < KERNEL_JAX:
+        return f"needs jax {'.'.join(map(str, KERNEL_JAX))} or newer but got {jax.__version__}"
+    if importlib.util.find_spec("absl") is None:
+        return "needs absl-py, which pip install 'jaxreturns[cuda]' brings"
+    return None

@@ -1,0 +1,127 @@
+"""A rule as launches: one, and where time is split into chunks, one before it for each sweep call."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreturns.backends.kernels.machine import Machine, Ref
+from jaxreturns.backends.kernels.plan import Plan, make_plan
+from jaxreturns.backends.kernels.program import Program
+from jaxreturns.backends.kernels.tiles import Carry, TileSweep, value_before_chunk
+from jaxreturns.recurrence import Gain, Span, Sweep, full_shape
+
+Rule = Callable[[Any, Sweep], Any]
+
+MOST_STEPS = 2**31 - 2**24
+"""Indices are 32 bits wide, and the last chunk may reach beyond the edge."""
+
+
+def run(rule: Rule, operands: Any, axis: int, reverse: bool, machine: Machine = Machine()) -> Any:  # noqa: B008
+    """`rule(operands, sweep)`, with nothing but operands and results in memory."""
+    shape, rehearsal = full_shape(operands), _Rehearsal()
+    results = jax.eval_shape(lambda operands: rule(operands, rehearsal), operands)
+    if any(x.dtype.itemsize > 4 for x in jax.tree.leaves((results, rehearsal.calls))):
+        raise ValueError('backend="kernel" works in float32 but got float64. Write backend="blocked", or cast.')
+    if math.prod(shape) > MOST_STEPS:
+        raise ValueError(
+            f'backend="kernel" takes up to {MOST_STEPS:,} steps a device but got {shape}. Write backend="blocked".'
+        )
+
+    plan, summaries = make_plan(shape, axis, reverse), []
+    if plan.chunks > 1:
+        # A call's span may depend on the answers to earlier calls, so they are summarized in order.
+        for count in range(1, len(rehearsal.calls) + 1):
+            summaries.append(_launch(machine, plan, rule, operands, rehearsal.calls[:count], summaries))
+    return _launch(machine, plan, rule, operands, rehearsal.calls, summaries, results)
+
+
+def _launch(
+    machine: Machine,
+    plan: Plan,
+    rule: Rule,
+    operands: Any,
+    calls: list[Span],
+    summaries: list[Span],
+    results: Any = None,
+) -> Any:
+    """Compute arrays like `results`, or without them, each chunk's summary of the last of `calls`."""
+    inputs, input_structure = jax.tree.flatten((operands, summaries))
+    outputs, output_structure = jax.tree.flatten(calls[-1] if results is None else results)
+    shape = list(plan.shape)
+    if results is None:
+        shape[plan.axis] = plan.chunks
+
+    def body(number: Array, input_refs: Sequence[Ref], output_refs: Sequence[Ref], shared: Ref) -> None:
+        program = Program(machine, plan, number, shared)
+        operand_refs, summary_refs = input_structure.unflatten(input_refs)
+
+        def load(refs: Any, arrays: Any, tile: Array | int, run: int = 1) -> Any:
+            turns = program.turns(tile)
+            return jax.tree.map(lambda ref, x: program.load(ref, x.shape, turns, run), refs, arrays)
+
+        def store(values: Any, turns: Array, run: int = 1) -> None:
+            for ref, x in zip(output_refs, jax.tree.leaves(values), strict=True):
+                program.store(ref, tuple(shape), turns, x, run)
+
+        def solve(tile: Array, loaded: Any, carries: list[Carry]) -> list[Carry]:
+            sweep = TileSweep(program, tile, carries)
+            values = rule(jax.tree.map(_to_working_width, loaded), sweep)
+            if results is not None:
+                store(values, program.turns(tile), plan.vector)
+            return jax.tree.map(machine.spread, sweep.carries)
+
+        starts = [value_before_chunk(program, span) for span in load(summary_refs, summaries, 0)]
+        starts += [jnp.zeros((), call.offset.dtype) for call in calls[len(starts) :]]
+        carries = [Carry.start(program, call, start) for call, start in zip(calls, starts, strict=True)]
+        carries = _walk(program, lambda tile: load(operand_refs, operands, tile, plan.vector), solve, carries)
+        if results is None:
+            # Every segment has the summary. All but the first are given a turn beyond the edge.
+            store(carries[-1].span, program.chunk + program.segment * plan.chunks)
+
+    flat_outputs = [jax.ShapeDtypeStruct((math.prod(shape),), x.dtype) for x in outputs]
+    arrays = machine.launch(body, plan.groups * plan.chunks, [x.reshape(-1) for x in inputs], flat_outputs)
+    return output_structure.unflatten([x.reshape(shape) for x in arrays])
+
+
+def _walk(program: Program, load: Callable[[Array], Any], solve: Callable[..., Any], carries: Any) -> Any:
+    """Solve a chunk's tiles in turn. Each is loaded while the one before it is being solved."""
+    tiles = program.plan.tiles
+    first = program.chunk * tiles
+    if tiles == 1:
+        return solve(first, load(first), carries)
+
+    def step(_: Array, state: tuple[Array, Any, Any]) -> tuple[Array, Any, Any]:
+        tile, loaded, carries = state
+        return tile + 1, load(jnp.minimum(tile + 1, first + tiles - 1)), solve(tile, loaded, carries)
+
+    return lax.fori_loop(0, tiles, step, (first, load(first), carries))[2]
+
+
+def _to_working_width(x: Array) -> Array:
+    """Registers are 32 bits wide. The only float64 here is a Python number, which follows the arrays."""
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return x.astype(jnp.float32)
+    return x.astype(jnp.int32) if x.dtype != jnp.bool_ and x.dtype.itemsize < 4 else x
+
+
+class _Rehearsal:
+    """A `Sweep` that solves nothing. It notes the parts and dtypes of each call's summary."""
+
+    def __init__(self) -> None:
+        self.calls: list[Span] = []
+
+    def solve(self, span: Span, initial: Array | None = None) -> tuple[Array, Array]:
+        number: Any = jax.ShapeDtypeStruct((), span.offset.dtype)
+        flag: Any = jax.ShapeDtypeStruct((), bool)
+        self.calls.append(Span(number, span.gain and Gain(number, number), None if span.cut is None else flag))
+        return span.offset, span.offset
+
+    def shift(self, x: Array, initial: Array | None = None) -> Array:
+        return self.solve(Span(x, cut=jnp.ones((), bool)))[1]
+
+    def last_row(self) -> Array:
+        return jnp.ones((), bool)

@@ -1,0 +1,150 @@
+"""What the kernel asks of the card. All that is particular to Mosaic GPU is here.
+
+Values are flat arrays whose element `i` lives in a register of thread `i % 128`. Pallas has no
+indexed load, masked store or shuffle for them, so those three are written in Mosaic GPU itself.
+"""
+
+# MLIR's bindings are generated and carry no usable types.
+# pyright: reportAttributeAccessIssue=false, reportPrivateImportUsage=false
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax._src.pallas.mosaic_gpu import lowering
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
+from jax.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, math, vector
+
+from jaxreturns.backends.kernels.plan import THREADS, WARP
+
+Ref = Any
+Body = Callable[[Array, Sequence[Ref], Sequence[Ref], Ref], None]
+"""One program: it is given its number, its inputs, its outputs and some shared memory."""
+
+SHARED = jax.ShapeDtypeStruct((4 * THREADS,), jnp.int32)
+"""Room for one span a thread."""
+
+_SPREAD = plgpu.Layout.TILED(plgpu.Tiling(((THREADS,), (WARP,), (1,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+
+
+class Machine:
+    interpret: Any = None
+
+    def launch(self, body: Body, programs: int, inputs: Sequence[Array], outputs: Sequence[Any]) -> Sequence[Array]:
+        """Run `body` once for each program, on flat arrays."""
+
+        def sweep(*refs: Ref) -> None:
+            body(lax.axis_index("program"), refs[: len(inputs)], refs[len(inputs) : -1], refs[-1])
+
+        return plgpu.kernel(
+            sweep,
+            out_type=tuple(outputs),
+            scratch_types=[plgpu.SMEM(SHARED.shape, SHARED.dtype)],
+            grid=(programs,),
+            grid_names=("program",),
+            compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+            interpret=self.interpret,
+        )(*inputs)
+
+    def spread(self, x: Array, size: int = THREADS) -> Array:
+        """`x` with a register for each element, even where they are all equal."""
+        return plgpu.layout_cast(jnp.broadcast_to(x, (size,)), _SPREAD)
+
+    def threads(self) -> Array:
+        """Each thread's number."""
+        return plgpu.layout_cast(lax.iota(jnp.int32, THREADS), _SPREAD)
+
+    def publish(self, shared: Ref, x: Array) -> None:
+        """Put `x` at the start of shared memory, with a barrier before and after."""
+        plgpu.store(shared.at[: x.size], x, optimized=False)
+
+    def scalar(self, ref: Ref) -> Array:
+        """The one element of `ref`."""
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(write=False),), return_type=_type((), ref.dtype))
+        def scalar(_: Any, memory: Any) -> Any:
+            [value] = _read(memory, 0, 1)
+            return mgpu.FragmentedArray.splat(_only(value), (), is_signed=utils.is_signed(ref.dtype))
+
+        return scalar(ref)
+
+    def load(self, ref: Ref, places: Array, run: int = 1) -> Array:
+        """`ref[places]`. A thread's places come in aligned runs of `run` neighbours."""
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(write=False), _SPREAD), return_type=_type(places.shape, ref.dtype))
+        def load(_: Any, memory: Any, places: Any) -> Any:
+            values = [x for first in places.registers.ravel()[::run] for x in _read(memory, _only(first), run)]
+            return _from_registers(values, places, ref.dtype)
+
+        return load(ref, places)
+
+    def store(self, ref: Ref, places: Array, x: Array, wanted: Array, run: int = 1) -> None:
+        """`ref[places] = x` where `wanted`, which is the same all through a run."""
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _SPREAD, _SPREAD, _SPREAD))
+        def store(_: Any, memory: Any, *arrays: Any) -> None:
+            for places, values, wanted in zip(*(x.registers.reshape(-1, run) for x in arrays), strict=True):
+                with utils.when(_only(wanted[0])):
+                    _write(memory, _only(places[0]), list(values))
+
+        store(ref, places, x, wanted)
+
+    def shuffle(self, x: Array, distance: int) -> Array:
+        """`x` as thread `i ^ distance` of the same warp has it."""
+
+        @plgpu.inline_mgpu(arg_types=(_SPREAD,), return_type=_type(x.shape, x.dtype))
+        def shuffle(_: Any, array: Any) -> Any:
+            return _from_registers([utils.shfl_bfly(r, distance) for r in array.registers.flat], array, x.dtype)
+
+        return shuffle(x)
+
+
+def _type(shape: tuple[int, ...], dtype: Any) -> Any:
+    return plgpu.ShapeDtypeStruct(shape, dtype, layout=_SPREAD if shape else plgpu.Layout.WG_SPLAT(()))
+
+
+def _only(register: Any) -> Any:
+    return vector.extract(register, [], [0])
+
+
+def _from_registers(values: list[Any], like: Any, dtype: Any) -> Any:
+    registers = np.fromiter(values, object).reshape(like.registers.shape)
+    return mgpu.FragmentedArray(_registers=registers, _layout=like.layout, _is_signed=utils.is_signed(dtype))
+
+
+def _locate(memory: Any, place: Any, run: int) -> tuple[Any, Any, int]:
+    """The address, type and alignment of a run. XLA keeps a bool in a byte, so flags need no packing."""
+    element = memory.type.element_type
+    stored = ir.IntegerType.get_signless(8) if utils.bitwidth(element) == 1 else element
+    address = utils.getelementptr(utils.memref_ptr(memory), [place], stored)
+    return address, ir.VectorType.get((run,), stored), min(16, run * utils.bytewidth(stored))
+
+
+def _read(memory: Any, place: Any, run: int) -> list[Any]:
+    address, stored, alignment = _locate(memory, place, run)
+    values = llvm.load(stored, address, alignment=alignment, invariant=not utils.is_smem_ref(memory))
+    if stored.element_type != memory.type.element_type:
+        values = arith.trunci(ir.VectorType.get((run,), memory.type.element_type), values)
+    return [utils.vector_slice(values, slice(i, i + 1)) for i in range(run)]
+
+
+def _write(memory: Any, place: Any, registers: list[Any]) -> None:
+    address, stored, alignment = _locate(memory, place, len(registers))
+    values = utils.vector_concat(registers)
+    llvm.store(values if values.type == stored else arith.extui(stored, values), address, alignment=alignment)
+
+
+def _lower_expm1(_: Any, x: Any, **__: Any) -> Any:
+    return x._pointwise(math.expm1)
+
+
+# Continuous discounts need it, and Pallas has no rule of its own.
+lowering.mosaic_lowering_rules[plgpu.LoweringSemantics.Lane, lowering.gpu_core.PrimitiveSemantics.Warpgroup].setdefault(
+    lax.expm1_p, _lower_expm1
+)

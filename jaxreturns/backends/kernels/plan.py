@@ -1,0 +1,90 @@
+"""Which thread solves which rows.
+
+A thread holds a few consecutive rows of one trajectory: a *segment*. A program's 128 threads hold
+a *tile*, some segments of some trajectories, and walk through time a tile after another. Where
+there are too few trajectories to fill the card, time is split into *chunks*, one a program.
+"""
+
+import math
+from typing import NamedTuple
+
+THREADS = 128
+WARP = 32
+VECTOR = 4
+"""Elements in the widest load."""
+PROGRAMS = 512
+"""About four for each multiprocessor of an H100, so that some compute while others wait for memory."""
+FEW_PROGRAMS = 64
+MANY_TILES = 8
+"""Splitting time reads the inputs again, so it is for few programs with many tiles each."""
+
+
+class Plan(NamedTuple):
+    shape: tuple[int, ...]
+    axis: int
+    reverse: bool
+    rows: int
+    """Rows in a segment."""
+    segments: int
+    """Segments of one trajectory in a tile."""
+    chunks: int = 1
+
+    @property
+    def length(self) -> int:
+        return self.shape[self.axis]
+
+    @property
+    def trajectories(self) -> int:
+        return math.prod(self.shape) // self.length
+
+    @property
+    def time_is_last(self) -> bool:
+        """Whether a trajectory's rows are neighbours in memory."""
+        return math.prod(self.shape[self.axis + 1 :]) == 1
+
+    @property
+    def width(self) -> int:
+        """Trajectories in a tile."""
+        return THREADS // self.segments
+
+    @property
+    def height(self) -> int:
+        """Rows of one trajectory in a tile."""
+        return self.rows * self.segments
+
+    @property
+    def groups(self) -> int:
+        """Programs that it takes to cover the batch."""
+        return math.ceil(self.trajectories / self.width)
+
+    @property
+    def tiles(self) -> int:
+        """Tiles in a chunk."""
+        return math.ceil(self.length / (self.height * self.chunks))
+
+    @property
+    def vector(self) -> int:
+        """Rows that one aligned instruction can move."""
+        return VECTOR if self.time_is_last and self.length % self.rows == 0 else 1
+
+
+def make_plan(shape: tuple[int, ...], axis: int, reverse: bool) -> Plan:
+    """Neighbouring threads take neighbouring memory. Beyond that, tiles narrow until the card is full."""
+    plan = Plan(shape, axis, reverse, rows=8, segments=1)
+    if plan.time_is_last:
+        # Long rows need more loads in flight than short ones, of which there are usually many.
+        plan = plan._replace(rows=VECTOR if plan.length < 4096 else 2 * VECTOR)
+        widest, narrowest = THREADS // WARP, 1
+    else:
+        widest, narrowest = THREADS, min(8, plan.trajectories)  # Eight floats are one sector of memory.
+
+    while plan.height < plan.length and plan.width // 2 >= narrowest:
+        if plan.width <= widest and plan.groups >= PROGRAMS:
+            break
+        plan = plan._replace(segments=2 * plan.segments)
+
+    if plan.groups > FEW_PROGRAMS or plan.tiles <= MANY_TILES:
+        return plan
+    # The summaries of a trajectory's chunks have to fit in one tile.
+    tiles = math.ceil(plan.tiles / min(PROGRAMS // plan.groups, plan.height))
+    return plan._replace(chunks=math.ceil(plan.tiles / tiles))

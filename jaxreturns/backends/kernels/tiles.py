@@ -1,0 +1,102 @@
+"""The recurrence on one tile, and what a tile hands to the next."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreturns.backends.kernels.program import Program
+from jaxreturns.recurrence import Gain, Span, keep_where, zero_where
+
+# Each is traced once, however many rows it is applied to.
+_then, _apply = jax.jit(Span.then), jax.jit(Span.apply)
+
+
+class Carry(NamedTuple):
+    """The summary of a chunk's tiles so far. Its offset is the recurrence's value."""
+
+    span: Span
+    lost: Array
+    """What rounding has dropped from that value. Without it a long walk would stall."""
+
+    @classmethod
+    def start(cls, program: Program, like: Span, value: Array) -> "Carry":
+        zero = jnp.zeros((), like.offset.dtype)
+        span = Span(value, like.gain and Gain(zero + 1, zero), None if like.cut is None else jnp.zeros((), bool))
+        return jax.tree.map(program.machine.spread, cls(span, zero))
+
+    def past(self, tile: Span) -> "Carry":
+        tile = tile._replace(offset=_apply(tile, self.lost))
+        span = _then(tile, self.span)
+        if not jnp.issubdtype(span.offset.dtype, jnp.floating):
+            return Carry(span, self.lost)
+        before = zero_where(tile.cut, self.span.offset)
+        whole, rest = (before, 0) if tile.gain is None else tile.gain.parts(before)
+        lost = (whole - span.offset) + (tile.offset + rest)
+        return Carry(span, keep_where(jnp.abs(lost) < jnp.inf, lost))
+
+
+class TileSweep:
+    """A `Sweep` over one tile. A rule makes the same calls on every tile, and each has its own carry."""
+
+    def __init__(self, program: Program, tile: Array, carries: Sequence[Carry]) -> None:
+        self.program, self.tile = program, tile
+        self.waiting = list(carries)
+        self.carries: list[Carry] = []
+
+    def solve(self, span: Span, initial: Array | None = None) -> tuple[Array, Array]:
+        program = self.program
+        span = span._replace(offset=program.machine.spread(span.offset, self.program.turns(0).size))
+        if not self.waiting:  # This launch only summarizes an earlier call, so the answer is never used.
+            return span.offset, span.offset
+        carry = self.waiting.pop(0)
+        if initial is not None:
+            value = jnp.where(self.tile == 0, program.split(initial)[0], carry.span.offset)
+            carry = carry._replace(span=carry.span._replace(offset=value))
+
+        rows = program.split(span)
+        total, neighbours = summarize(program, rows)
+        self.carries.append(carry.past(total))
+
+        values = [carry.span.offset]
+        for goes_first, neighbour in reversed(neighbours):
+            values[0] = jnp.where(goes_first, values[0], _apply(neighbour, values[0]))
+        for row in rows:
+            values.append(_apply(row, values[-1]))
+        return program.join(values[1:]), program.join(values[:-1])
+
+    def shift(self, x: Array, initial: Array | None = None) -> Array:
+        return self.solve(Span(x, cut=jnp.ones((), bool)), initial)[1]
+
+    def last_row(self) -> Array:
+        return self.program.turns(self.tile) == 0
+
+
+def summarize(program: Program, rows: list[Span]) -> tuple[Span, list[tuple[Array, Span]]]:
+    """The span of a whole tile, on every thread, by joining stretches of 1, 2, 4... segments in pairs.
+
+    Also gives, for each size, whether a thread's own stretch is solved first, and the other one's span.
+    """
+    total = functools.reduce(lambda solved, row: _then(row, solved), rows)
+    neighbours = []
+    for level in range(program.plan.segments.bit_length() - 1):
+        goes_first, neighbour = program.segment & (1 << level) == 0, program.exchange(total, 1 << level)
+        total = _then(_choose(goes_first, neighbour, total), _choose(goes_first, total, neighbour))
+        neighbours.append((goes_first, neighbour))
+    return total, neighbours
+
+
+def value_before_chunk(program: Program, summaries: Span) -> Array:
+    """The recurrence's value after the chunks that are solved before this program's."""
+    earlier = program.turns(0) < program.chunk
+    offset, gain, cut = summaries
+    span = Span(keep_where(earlier, offset), gain and gain.only_where(earlier), None if cut is None else cut & earlier)
+    return summarize(program, program.split(span))[0].offset
+
+
+def _choose(condition: Array, a: Span, b: Span) -> Span:
+    # A scalar is the same on every thread.
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b) if a.ndim else a, a, b)
