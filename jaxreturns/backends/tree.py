@@ -1,6 +1,7 @@
 """The blocked back end on accelerators: blocks of rows, then blocks of their summaries, with no loop."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,8 @@ from jax import Array, lax
 
 from jaxreturns.recurrence import Gain, Span, next_row
 
-BLOCK = 16
+BLOCK = 32
+"""Three levels reach 32,768 rows. A level is two launches, and longer blocks compile slowly."""
 
 
 def solve(span: Span, axis: int, reverse: bool) -> Array:
@@ -19,12 +21,9 @@ def solve(span: Span, axis: int, reverse: bool) -> Array:
         starts = solve(_join(rows, axis), axis, reverse)
         y = jnp.expand_dims(next_row(starts, None, axis, reverse), axis + 1)
 
-    # Each row redoes the part of its block that it depends on. Were the rows stacked instead,
-    # XLA would load the inputs again for every one of them.
-    place = lax.broadcasted_iota(jnp.int32, blocks.offset.shape, axis + 1)
-    place = len(rows) - 1 - place if reverse else place
-    for done, row in enumerate(rows):
-        y = jnp.where(place >= done, row.apply(y), y)
+    # Stored before they are stacked, the rows share one pass. Otherwise each redoes those before it.
+    values = _stored([y := row.apply(y) for row in rows])
+    y = lax.concatenate(values[::-1] if reverse else values, axis + 1)
 
     length = span.offset.shape[axis]
     y = lax.collapse(y, axis, axis + 2)
@@ -60,7 +59,14 @@ def _blocks(span: Span, axis: int, reverse: bool, neutral: bool = False) -> Span
     blocks = jax.tree.map(split, span)
     if span.gain is not None and blocks.gain is not None:
         blocks = blocks._replace(gain=Gain(split(span.gain.factor, 1), blocks.gain.decay))
-    return lax.optimization_barrier(blocks)
+    return _stored(blocks)
+
+
+def _stored(values: Any) -> Any:
+    """Keep XLA from fusing across these arrays. Scalars stay free, or each level would launch for its own."""
+    leaves, structure = jax.tree.flatten(values)
+    arrays = iter(lax.optimization_barrier([x for x in leaves if x.ndim]))
+    return structure.unflatten([next(arrays) if x.ndim else x for x in leaves])
 
 
 def _rows(blocks: Span, axis: int, reverse: bool) -> list[Span]:
