@@ -46,7 +46,8 @@ def interpret_on_cpus(patch):
     def kernel(site):
         if site.platform != "cpu":
             return on_a_card(site)
-        machine = interpreter.Interpreter() if site.time_shards is None else interpreter.Unchecked()
+        can_call_back = site.time_shards is None and not jax.enable_x64.value
+        machine = interpreter.Interpreter() if can_call_back else interpreter.Unchecked()
         return types.SimpleNamespace(run=functools.partial(launches.run, machine=machine))
 
     patch.setattr(backends, "kernel", kernel)

@@ -54,7 +54,7 @@ def kernel_obstacle(platform: str, device: Any = None) -> str | None:
         return f"needs an NVIDIA GPU but is being compiled for {target}"
     if device is None and jax.default_backend() == "gpu":
         device = jax.local_devices()[0]
-    if float(getattr(device, "compute_capability", KERNEL_CARD)) < KERNEL_CARD:
+    if device is not None and float(getattr(device, "compute_capability", KERNEL_CARD)) < KERNEL_CARD:
         return f"needs a Hopper card or newer but got {device.device_kind}"
     if jax.__version_info__ < KERNEL_JAX:
         return f"needs jax {'.'.join(map(str, KERNEL_JAX))} or newer but got {jax.__version__}"

@@ -14,12 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, pallas
+from jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call import reset_gpu_interpret_mode_state
 from jax.pallas import mosaic_gpu as plgpu
 
-from jaxreturns.arrays import x64_enabled
 from jaxreturns.backends.kernels.machine import SHARED, Body, Machine, Ref
 from jaxreturns.backends.kernels.plan import THREADS
 
+_QUICKLY: Any = {"xla_backend_optimization_level": 0}
 _one_at_a_time = threading.Lock()  # The interpreter's memory is global.
 
 
@@ -39,7 +40,7 @@ class Interpreter(Machine):
         launch = jax.jit(lambda *inputs: Machine.launch(self, on_copies, programs, inputs, copies))
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
         with ThreadPoolExecutor(1) as elsewhere:
-            compiled = elsewhere.submit(_compile, launch, types, x64_enabled()).result()
+            compiled = elsewhere.submit(lambda: launch.lower(*types).compile(_QUICKLY)).result()
         return jax.pure_callback(functools.partial(_call, compiled), list(outputs), *inputs)
 
     def scalar(self, ref: Ref) -> Array:
@@ -63,7 +64,10 @@ class Interpreter(Machine):
 
 
 class Unchecked(Interpreter):
-    """The same programs one after another in plain JAX, for XLA's partitioner, which allows no callback."""
+    """The same programs one after another in plain JAX, for where callbacks cannot go.
+
+    XLA's partitioner allows none, and those of the interpreter do not see a local `enable_x64`.
+    """
 
     def launch(self, body: Body, programs: int, inputs: Sequence[Array], outputs: Sequence[Any]) -> Sequence[Array]:
         def each_program(refs: list[Ref]) -> None:
@@ -88,13 +92,9 @@ class Unchecked(Interpreter):
         ref[...] = ref[...].at[places].set(x, mode="drop")
 
 
-def _compile(launch: Any, types: Sequence[Any], x64: bool) -> Callable[..., Any]:
-    with jax.enable_x64(x64):
-        return launch.lower(*types).compile({"xla_backend_optimization_level": 0})
-
-
 def _call(compiled: Callable[..., Any], *inputs: Any) -> list[np.ndarray]:
     with _one_at_a_time:
+        reset_gpu_interpret_mode_state()  # A launch that failed may have left some.
         copies = jax.device_get(compiled(*jax.device_get(inputs)))
     return [_merge(values, writes) for values, writes in zip(copies[::2], copies[1::2], strict=True)]
 

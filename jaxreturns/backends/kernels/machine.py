@@ -4,8 +4,8 @@ Values are flat arrays whose element `i` lives in a register of thread `i % 128`
 indexed load, masked store or shuffle for them, so those three are written in Mosaic GPU itself.
 """
 
-# MLIR's bindings are generated and carry no usable types.
-# pyright: reportAttributeAccessIssue=false, reportPrivateImportUsage=false
+# inline_mgpu supplies a first argument, which its type does not say.
+# pyright: reportCallIssue=false
 
 from collections.abc import Callable, Sequence
 from typing import Any

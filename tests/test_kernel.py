@@ -1,0 +1,182 @@
+"""The kernel's own edges: tiles, vectors and chunks, its refusals, and the checks that stand in for a card."""
+
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from rollouts import RECURRENCES, arguments, assert_close, assert_matches_reference, rollout
+
+import jaxreturns as jr
+from jaxreturns import backends
+from jaxreturns.backends import kernel
+from jaxreturns.backends.kernels import plan
+
+on_the_kernel = pytest.mark.parametrize("backend", ["kernel"], indirect=True)
+
+
+@pytest.fixture
+def small_card(monkeypatch):
+    """Plans as for a card that four programs fill, so that small inputs take the paths of large ones."""
+    monkeypatch.setattr(plan, "PROGRAMS", 4)
+    monkeypatch.setattr(plan, "FEW_PROGRAMS", 2)
+    monkeypatch.setattr(plan, "MANY_TILES", 2)
+
+
+@on_the_kernel
+@pytest.mark.parametrize(
+    ("shape", "time_axis"),
+    [((3, length), 1) for length in (3, 4, 128, 129, 511, 512, 513, 1028, 4096, 4100)]
+    + [((length, 9), 0) for length in (8, 9, 127, 128, 129)]
+    + [((batch, 8), 1) for batch in (63, 64, 65)]
+    + [((5, 129), 0), ((3, 130, 5), 1)],
+)
+def test_either_side_of_a_tile(backend, shape, time_axis):
+    data = rollout(shape, time_axis, ends=0.01)
+    assert_matches_reference("gae", arguments("gae", data, bootstrap="last_value", gamma=0.999, lam=1), backend)
+
+
+@on_the_kernel
+@pytest.mark.parametrize(("shape", "time_axis"), [((21, 515), 0), ((18, 300), 1)])
+def test_wide_tiles_of_a_large_batch(backend, small_card, shape, time_axis):
+    layout = plan.make_plan(shape, time_axis, True)
+    assert (layout.width, layout.tiles) == ((128, 3), (4, 3))[time_axis]
+    assert_matches_reference("vtrace", arguments("vtrace", rollout(shape, time_axis, ends=0.02)), backend)
+
+
+@on_the_kernel
+@pytest.mark.parametrize("name", RECURRENCES)
+@pytest.mark.parametrize(("shape", "time_axis"), [((700, 11), 0), ((1, 2600), 1)])
+def test_split_rows(backend, small_card, name, shape, time_axis):
+    layout = plan.make_plan(shape, time_axis, True)
+    assert min(layout.chunks, layout.tiles) > 1
+    data = rollout(shape, time_axis, ends=0.002)
+    np.moveaxis(data["mask"], time_axis, 0)[layout.length // 4 : 3 * layout.length // 4] = False
+    assert_matches_reference(name, arguments(name, data, bootstrap="last_value", gamma=0.9995, lam=0.999), backend)
+
+
+@on_the_kernel
+@pytest.mark.parametrize("reverse", [True, False])
+def test_many_chunks_in_either_direction(backend, reverse):
+    data = rollout((1100 * 3, 7), ends=0.001)
+    assert plan.make_plan((1100 * 3, 7), 0, reverse).chunks == 26
+    given = dict(a=1 - data["values"] ** 2 / 1e3, b=data["rewards"], cut=data["terminated"], initial=data["last_value"])
+    assert_matches_reference("linear_recurrence", given | dict(reverse=reverse, time_axis=0), backend)
+
+
+@on_the_kernel
+def test_nan_stays_in_its_episode_across_chunks(backend, small_card):
+    data = rollout((2601,), ends=0)
+    data["terminated"][[700, 2100]] = True
+    data["rewards"][2000] = np.nan
+    got = jr.gae(**(given := arguments("gae", data, without=["mask"])), backend=backend)
+    np.testing.assert_array_equal(np.flatnonzero(np.isnan(got.targets)), np.arange(701, 2001))
+    assert_close(got, jr.reference.gae(**given))
+
+
+@on_the_kernel
+def test_a_long_walk_does_not_stall(backend, monkeypatch):
+    monkeypatch.setattr(plan, "PROGRAMS", 1)
+    assert plan.make_plan((2400, 2), 0, True).tiles == 300
+    # After the last row, each tile's increment is under half the spacing of float32.
+    rewards = np.full((2400, 2), 1e-3, np.float32)
+    given = dict(rewards=rewards, last_value=3e5, gamma=1, time_axis=0)
+    assert_matches_reference("discounted_returns", given, backend, tolerance=2e-7)
+
+
+@on_the_kernel
+@pytest.mark.parametrize("time_axis", [0, 1, 2])
+def test_operands_with_axes_of_size_one(backend, time_axis):
+    random = np.random.default_rng(0)
+    changes = dict(gamma=random.random((4, 1, 8)), lam=random.random((1, 12, 1)), mask=random.random((4, 12, 1)) < 0.8)
+    given = arguments("gae", rollout((4, 12, 8), time_axis), truncated=False, **changes)
+    assert_matches_reference("gae", given, backend)
+
+
+@on_the_kernel
+@pytest.mark.parametrize(("floats", "flags"), [("float16", "uint8"), ("bfloat16", "float32"), ("int16", "int32")])
+def test_narrow_inputs_and_numbers_as_flags(backend, floats, flags):
+    data = rollout((5, 12), 1)
+    data |= {key: jnp.asarray(3 * data[key]).astype(floats) for key in ("rewards", "values", "next_values")}
+    data |= {key: jnp.asarray(data[key], flags) for key in ("terminated", "truncated", "mask")}
+    assert_matches_reference("gae", arguments("gae", data), backend)
+
+
+@on_the_kernel
+def test_float64_is_refused_but_python_numbers_are_not(backend, x64):
+    assert_matches_reference("vtrace", arguments("vtrace", rollout((700, 3)), max_rho=2.0), backend)
+    with pytest.raises(ValueError, match="works in float32 but got float64"):
+        jr.discounted_returns(np.ones(4), gamma=0.9, backend=backend)
+
+
+@on_the_kernel
+def test_more_steps_than_an_index_holds_are_refused(backend):
+    call = jax.jit(lambda x: jr.discounted_returns(x, gamma=0.9, time_axis=0, backend=backend))
+    with pytest.raises(ValueError, match=r"steps a device but got \(65536, 32768\)"):
+        call.lower(jax.ShapeDtypeStruct((2**16, 2**15), jnp.float32))
+
+
+def test_a_cpu_is_refused(monkeypatch):
+    monkeypatch.setattr(backends, "kernel", kernel)  # The module's back end may still be interpreting.
+    rewards = jax.device_put(np.ones(7, np.float32), jax.devices("cpu")[0])
+    with pytest.raises(RuntimeError, match=r"needs an NVIDIA GPU but is being compiled for 'cpu'.*blocked"):
+        jr.linear_recurrence(rewards, rewards, backend="kernel")
+
+
+def test_an_older_card_or_jax_is_refused(monkeypatch):
+    def site(kind, capability):
+        return backends.Site(0, "cuda", device=types.SimpleNamespace(device_kind=kind, compute_capability=capability))
+
+    with pytest.raises(RuntimeError, match="needs a Hopper card or newer but got A100"):
+        kernel(site("A100", "8.0"))
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    with pytest.raises(RuntimeError, match=r"needs jax 0\.12\.2 or newer"):
+        kernel(site("B200", "10.0"))
+
+
+@pytest.fixture
+def interpreter(backend):
+    from jaxreturns.backends.kernels.interpreter import Interpreter
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield Interpreter()
+
+
+@on_the_kernel
+@pytest.mark.parametrize(
+    ("source", "target", "complaint"),
+    [
+        (lambda i: i, lambda i: i % 128, "race detected: element 0 was written 2 times"),
+        (lambda i: i, lambda i: i // 2, "race detected"),
+        (lambda i: i, lambda i: i + 1, "store was misaligned or out of bounds"),
+        (lambda i: i + 1, lambda i: i, "Out-of-bounds read"),
+    ],
+    ids=["two programs", "two threads", "store", "load"],
+)
+def test_the_interpreter_catches_a_faulty_program(interpreter, source, target, complaint):
+    def copy(source, target):
+        def body(number, inputs, outputs, shared):
+            i = 128 * number + interpreter.threads()
+            interpreter.store(outputs[0], target(i), interpreter.load(inputs[0], source(i)), i >= 0)
+
+        return np.asarray(interpreter.launch(body, 2, [jnp.arange(256.0)], [jax.ShapeDtypeStruct((256,), "f4")])[0])
+
+    np.testing.assert_array_equal(copy(lambda i: i, lambda i: 255 - i), np.arange(256)[::-1])
+    with pytest.raises(jax.errors.JaxRuntimeError, match=complaint):
+        copy(source, target)
+
+
+@on_the_kernel
+def test_the_interpreter_catches_a_missing_barrier(interpreter):
+    from jax.pallas import mosaic_gpu as plgpu
+
+    def read_too_early(source, result, shared, arrival):
+        plgpu.copy_gmem_to_smem(source, shared, arrival)
+        result[...] = shared[...]
+        plgpu.barrier_wait(arrival)
+
+    x, scratch = jnp.ones(128), [plgpu.SMEM((128,), jnp.float32), plgpu.Barrier()]
+    racy = plgpu.kernel(read_too_early, out_type=jax.typeof(x), scratch_types=scratch, interpret=interpreter.interpret)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="RACE DETECTED"):
+        np.asarray(racy(x))
