@@ -127,7 +127,8 @@ def _place_scores(axis: int, mask: Array, scores: Array) -> Array:
 
 def _run(adapter: Callable[..., Array], owner: str, time_axis: int | None, *operands: Any) -> Array:
     """Compile an adapter whose result has the shape and sharding of its first operand, called `owner`."""
-    return _compiled(adapter, owner, arrays.optional_integer("time_axis", time_axis))(*operands)
+    compiled = _compiled(adapter, owner, arrays.optional_integer("time_axis", time_axis))
+    return arrays.settled(compiled(*operands), operands)
 
 
 @functools.cache

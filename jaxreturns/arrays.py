@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -91,7 +92,7 @@ def require_values(name: str, values: Any, good: Any, rule: str, kept: Any = Non
         return True
     bad = ~np.asarray(good)
     if bad.ndim and kept is not None:
-        if isinstance(kept, jax.core.Tracer) or not fits(bad.shape, np.shape(kept), either_way=True):
+        if isinstance(kept, Tracer) or not fits(bad.shape, np.shape(kept), either_way=True):
             return False
         bad = bad & (np.asarray(kept) != 0)
     if not bad.any():
@@ -153,7 +154,7 @@ def find_time_axis(name: str, shape: tuple[int, ...], time_axis: Any) -> int:
 
 
 def static_integer(name: str, value: Any) -> int:
-    if isinstance(value, jax.core.Tracer):
+    if isinstance(value, Tracer):
         raise Refusal(f"{name} is traced but must be static. Write jax.jit(..., static_argnames={name!r}).")
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise Refusal(f"{name} is {value!r} but must be an integer. Write {name}=int(...).")
@@ -173,6 +174,15 @@ def working_dtype(arrays: Any) -> Any:
     """float32, or float64 where an input is. Python numbers follow the arrays."""
     wide = any(x.dtype == jnp.float64 and not jax.typeof(x).weak_type for x in jax.tree.leaves(arrays))
     return jnp.float64 if wide else jnp.float32
+
+
+def settled(results: Result, *operands: Any) -> Result:
+    """Wait for `results` if they are made from NumPy arrays, which JAX reads late and the caller may refill."""
+    if any(type(x) is np.ndarray for x in jax.tree.leaves(operands)):
+        for result in jax.tree.leaves(results):
+            if not isinstance(result, Tracer):
+                result.block_until_ready()
+    return results
 
 
 def x64_enabled() -> bool:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import Tracer
 
 from jaxreturns import arrays
 from jaxreturns.arrays import Refusal, names_refusals
@@ -45,10 +46,10 @@ def normalize(x: Data, *, mask: Data | None = None, axis: int | Sequence[int] | 
         axes = tuple(arrays.static_integer("axis", a) for a in (axis if isinstance(axis, Sequence) else [axis]))
         if not all(-np.ndim(values) <= a < np.ndim(values) for a in axes):
             raise Refusal(f"axis is {axis} but x has shape {np.shape(values)}. Write axis=None for all axes.")
-    if _would_be_rounded(values) and not isinstance(kept, jax.core.Tracer):
+    if _would_be_rounded(values) and not isinstance(kept, Tracer):
         usable = np.isfinite(values) & (True if kept is None else np.asarray(kept) != 0)
         values = values - values.sum(axes, where=usable, keepdims=True) / usable.sum(axes, keepdims=True).clip(1)
-    return _normalize(values, kept, axes, _degrees(ddof))
+    return arrays.settled(_normalize(values, kept, axes, _degrees(ddof)), values, kept)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -88,7 +89,7 @@ def group_advantages(
         _, firsts, groups = np.unique(groups, return_index=True, return_inverse=True)
         if _would_be_rounded(values):
             values = values - values.ravel()[firsts][groups]
-    return _group_advantages(values, groups, baseline, bool(scale), _degrees(ddof))
+    return arrays.settled(_group_advantages(values, groups, baseline, bool(scale), _degrees(ddof)), values)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))

@@ -27,7 +27,7 @@ _STATIC = frozenset({"time_axis", "backend", "stop_gradient", "reverse", "n"})
 def estimate(function: Callable[..., Any], rule: Rule, arguments: dict[str, Any]) -> Any:
     """Run `rule` on the arguments that `function` was called with."""
     try:
-        operands, settings = {}, []
+        operands, settings, on_host = {}, [], False
         for name, value in arguments.items():
             if name in _STATIC:
                 settings.append(value)
@@ -37,11 +37,12 @@ def estimate(function: Callable[..., Any], rule: Rule, arguments: dict[str, Any]
                 operands[name] = _number(name, value, arrays.x64_enabled())
             elif value is not None:
                 operands[name] = _operand(name, inputs.convert(name, value, arguments["mask"]))
+                on_host = True
         try:
             compiled = _compiled(function, rule, *settings)
         except TypeError:  # A traced setting has no hash. Without the cache it gets its own refusal.
             compiled = _compiled.__wrapped__(function, rule, *settings)
-        return compiled(operands)
+        return arrays.settled(compiled(operands), operands) if on_host else compiled(operands)
     except Refusal as refusal:
         raise arrays.named_refusal(function, refusal) from None
 
@@ -90,7 +91,7 @@ def _compiled(function: Callable[..., Any], rule: Rule, *values: Any) -> Callabl
         evaluate = (
             (lambda operands: masked_rule(operands, sweep)) if window else functools.partial(sweep.run, masked_rule)
         )
-        return sharded_like(operands.get("rewards", operands.get("b")), evaluate)(operands)
+        return sharded_like(operands[inputs.owner(operands)], evaluate)(operands)
 
     run.__name__ = function.__name__
     return jax.jit(run)

@@ -41,7 +41,8 @@ def episode_totals(
     if running is not None and not (isinstance(running, tuple) and len(running) == 2):
         raise Refusal(f"running is a {type(running).__name__}. Write running=previous_totals.running.")
     so_far = [arrays.as_array("running", part) for part in running or (0, 0)]
-    return _episode_totals(operands, so_far, arrays.optional_integer("time_axis", time_axis))
+    totals = _episode_totals(operands, so_far, arrays.optional_integer("time_axis", time_axis))
+    return arrays.settled(totals, operands, so_far)
 
 
 @functools.partial(jax.jit, static_argnums=2)

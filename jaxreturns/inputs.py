@@ -48,9 +48,9 @@ def convert_all(arguments: Inputs) -> Inputs:
 def check(function: Callable[..., Any], inputs: Inputs, time_axis: Any) -> tuple[Inputs, tuple[int, ...], int]:
     """Refuse wrong shapes and combinations. Returns the inputs at one rank, their shape and the time axis."""
     arrays.require_arguments(function, {*inputs, "n"})
-    owner = "rewards" if "rewards" in inputs else "b"
-    shape = np.shape(inputs[owner])
-    axis = arrays.find_time_axis(owner, shape, time_axis)
+    first = owner(inputs)
+    shape = np.shape(inputs[first])
+    axis = arrays.find_time_axis(first, shape, time_axis)
 
     checked = dict(inputs)
     for name, value in inputs.items():
@@ -61,11 +61,11 @@ def check(function: Callable[..., Any], inputs: Inputs, time_axis: Any) -> tuple
                     arrays.require_real(label, array)
                 if name in FULL_SHAPE:
                     _refuse_extra_row(function.__name__, name, np.shape(array), shape, axis)
-                    arrays.require_shape(name, array, owner, shape)
+                    arrays.require_shape(name, array, first, shape)
                 elif name in PER_TRAJECTORY:
                     checked[name] = arrays.per_trajectory(name, array, shape, axis)
                 else:
-                    arrays.require_fit(label, array, owner, shape)
+                    arrays.require_fit(label, array, first, shape)
     _check_bootstrap(function.__name__, inputs)
     if isinstance(gamma := inputs.get("gamma"), ContinuousDiscount) and gamma.reward_kind is None:
         raise Refusal(
@@ -73,6 +73,11 @@ def check(function: Callable[..., Any], inputs: Inputs, time_axis: Any) -> tuple
             "reward_kind='rate') if rewards are per unit of time, or 'amount' if they are per step."
         )
     return checked, shape, axis
+
+
+def owner(inputs: Inputs) -> str:
+    """The argument that sets the shape."""
+    return "rewards" if "rewards" in inputs else "b"
 
 
 def window_length(n: Any) -> int:

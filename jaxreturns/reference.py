@@ -46,12 +46,12 @@ class _Rollout(types.SimpleNamespace):
 
         zero = spread(0)
         self.length, self.nothing = len(zero), np.zeros(zero.shape[1:])
-        self.given, self.weights = set(given), 1
+        self.given, weights = set(given), 1
         for name, x in ({"mask": 1, "terminated": 0, "truncated": 0, "cut": 0, "values": 0} | given).items():
             if isinstance(x, ContinuousDiscount):
                 dt, rate = spread(x.dt), spread(x.rate)
                 if name == "gamma":
-                    self.weights = _weights(dt, rate, x)
+                    weights = _weights(dt, rate, x)
                 setattr(self, name, np.exp(-rate * dt))
             elif name in inputs.PER_TRAJECTORY:
                 setattr(self, name, self.nothing + (np.squeeze(x, self.axis) if np.ndim(x) else x))
@@ -59,7 +59,7 @@ class _Rollout(types.SimpleNamespace):
                 setattr(self, name, spread(x) != 0 if name in inputs.FLAGS else spread(x))
         self.flagged = self.terminated | self.truncated
         if "rewards" in given:
-            self.rewards = self.weights * self.rewards
+            self.rewards: Any = weights * self.rewards
 
     def backwards(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """From the last row to the first: `t`, whether it is an end, and V'_t."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.core import Tracer
 
 from jaxreturns import arrays, inputs
 from jaxreturns.arrays import Refusal, names_refusals
@@ -63,7 +64,7 @@ def check_rollout(
     rewards: not 0 on a masked row, where it is dropped (rows: 1, first at [2])
     """
     given = {name: value for name, value in locals().items() if value is not None and name != "time_axis"}
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given)):
+    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(given)):
         raise Refusal("got traced values, but has to read the data. Call it outside jit.")
     given = {name: x if isinstance(x, ContinuousDiscount) else arrays.as_array(name, x) for name, x in given.items()}
     given, shape, axis = inputs.check(check_rollout, given, time_axis)

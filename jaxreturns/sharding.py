@@ -33,10 +33,17 @@ def gather_shards(x: Array, site: Site) -> Array:
 
 def sharded_like(template: Array, function: Callable[..., Any]) -> Callable[..., Any]:
     """Let `function` slice and shift along axes of an explicit mesh. Results are sharded as `template`."""
-    sharding = jax.typeof(template).sharding
-    if not sharding.mesh.explicit_axes:
-        return function
-    return jax.sharding.auto_axes(function, axes=sharding.mesh.explicit_axes, out_sharding=sharding)
+
+    def call(*operands: Any) -> Any:
+        # An unsharded template gives way to an operand of its shape, and then to the mesh in use.
+        peers = [template, *(x for x in jax.tree.leaves(operands) if x.shape == template.shape)]
+        replicated = NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec())
+        for sharding in [*(jax.typeof(x).sharding for x in peers), replicated]:
+            if axes := sharding.mesh.explicit_axes:
+                return jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding)(*operands)
+        return function(*operands)
+
+    return call
 
 
 def partitioned(local: Local, operands: Sequence[Array], site: Site, devices: Sequence[Any], results: int) -> Any:

@@ -1,0 +1,81 @@
+"""float32 error on long horizons, where a plain loop is off by up to 1%."""
+
+import jax
+import numpy as np
+import pytest
+from rollouts import assert_close, rollout
+
+import jaxreturns as jr
+from jaxreturns import backends
+from jaxreturns.recurrence import Gain, Span
+
+HORIZONS = [(0.1, 1e-3, 100_000), (0.01, 1e-3, 1_000_000), (0.01, 1e-4, 4_000_000), (0, 1e-3, 1_000_000)]
+
+
+def exact_returns(rewards, exponent):
+    # Dividing by the discounts is safe here, as none falls below exp(-10).
+    discounts = np.exp(-exponent * np.arange(len(rewards)))
+    return np.cumsum((rewards * discounts)[::-1])[::-1] / discounts
+
+
+@pytest.mark.parametrize(("rate", "dt", "steps"), HORIZONS)
+@pytest.mark.parametrize("kind", ["zero mean", "positive", "constant"])
+def test_long_horizons(rate, dt, steps, kind):
+    noise = np.random.default_rng(0).normal(size=steps).astype(np.float32)
+    rewards = {"zero mean": noise, "positive": np.abs(noise), "constant": np.full(steps, 0.1, np.float32)}[kind]
+    expected, gamma = exact_returns(rewards, rate * dt), np.exp(-rate * dt)
+
+    in_time = jr.continuous_discount(np.full(steps, dt, np.float32), rate=rate, rule="left", reward_kind="amount")
+    for discount in (gamma, np.full(steps, gamma), in_time):
+        assert_close(jr.discounted_returns(rewards, gamma=discount), expected)
+    assert_close(jr.gae(rewards, noise[::-1], last_value=0, gamma=gamma, lam=1).targets, expected)
+    assert_close(tree_solve(Span(rewards, Gain(np.float32(gamma), np.float32(1 - gamma))), 0, True), expected)
+
+
+tree_solve = jax.jit(backends.tree.solve, static_argnums=(1, 2))
+
+
+def test_an_n_step_window_is_not_a_difference_of_long_sums():
+    rewards = np.append(np.ones(1000), np.full(1000, 1e9))
+    np.testing.assert_array_equal(jr.n_step_transitions(rewards[::-1], n=7, gamma=1).rewards[1000:1990], 7)
+    np.testing.assert_array_equal(jr.n_step_transitions(rewards, n=7, gamma=1).rewards[:990], 7)
+
+
+def test_n_step_memory_and_work_hardly_grow_with_n():
+    rewards = np.ones((1 << 14, 8), np.float32)
+
+    def compiled(n):
+        return (
+            jax.jit(lambda r: jr.n_step_returns(r, next_values=r, n=n, gamma=0.9, time_axis=0)).lower(rewards).compile()
+        )
+
+    short, long = compiled(64), compiled(4096)
+    assert long.memory_analysis().temp_size_in_bytes <= 8 * rewards.nbytes
+    assert long.cost_analysis()["flops"] <= 4 * short.cost_analysis()["flops"]
+
+
+def test_float64_is_honoured_only_where_an_input_has_it(x64):
+    data = rollout((50,), dtype=np.float64)
+    given = dict(rewards=data["rewards"], values=data["values"], last_value=0.3, gamma=0.99, lam=0.9)
+    assert_close(jr.gae(**given), jr.reference.gae(**given), 1e-14)
+    narrow = given | {key: given[key].astype(np.float32) for key in ("rewards", "values")}
+    assert jr.gae(**narrow).targets.dtype == jax.jit(lambda x: jr.gae(**x))(narrow).targets.dtype == np.float32
+    assert jr.discounted_returns(np.arange(3), gamma=0.5).dtype == np.float32
+
+
+def test_large_integer_rewards_do_not_wrap():
+    assert jr.discounted_returns(np.array([2**40, 2**40]), gamma=1)[0] == 2.0**41
+
+
+def test_a_host_buffer_can_be_reused_as_soon_as_the_call_returns():
+    storage = np.empty(1 << 20, np.float32)
+    buffer = storage[-storage.ctypes.data % 64 // 4 :][: 1 << 19]  # Aligned, so that JAX need not copy it.
+    busy = jax.jit(lambda x: (x @ x @ x).sum() * 0)
+    for call in (
+        lambda zero: jr.discounted_returns(buffer, gamma=zero),
+        lambda zero: jr.adapters.place_scores(zero + 1, buffer),
+    ):
+        buffer[:] = 1
+        result = call(busy(np.ones((500, 500), np.float32)))
+        buffer[:] = 0
+        assert result[-1] == 1
