@@ -1,0 +1,43 @@
+"""A reader for each format, chosen by the file's extension."""
+
+import contextlib
+import csv
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+
+from jaxreturns.arrays import Refusal
+from jaxreturns.files.readers.columnar import Arrow, Parquet
+from jaxreturns.files.readers.named_arrays import Hdf5, Npz
+from jaxreturns.files.readers.source import Source
+from jaxreturns.files.readers.text import Csv, JsonLines
+
+_TEXT = {".csv": Csv, ".tsv": Csv, ".jsonl": JsonLines, ".ndjson": JsonLines, ".json": JsonLines}
+READERS: dict[str, type[Source]] = {
+    **_TEXT,
+    **{f"{extension}.gz": reader for extension, reader in _TEXT.items()},
+    **{".parquet": Parquet, ".pq": Parquet, ".arrow": Arrow, ".feather": Arrow},
+    **{".npz": Npz, ".hdf5": Hdf5, ".h5": Hdf5},
+}
+
+
+def reader_for(path: Path) -> type[Source]:
+    for extension, reader in READERS.items():
+        if path.name.lower().endswith(extension):
+            return reader
+    raise Refusal(f"{path}: the extension is not one of {', '.join(READERS)}.")
+
+
+@contextlib.contextmanager
+def reading(path: Path, rows_read: int = 0) -> Iterator[None]:
+    """Turn a library's complaint about a file into a refusal that names it."""
+    try:
+        yield
+    except Refusal:
+        raise
+    except (OSError, ValueError, EOFError, pa.ArrowException, zipfile.BadZipFile, zlib.error, csv.Error) as error:
+        after = f" after row {rows_read}" if rows_read else ""
+        raise Refusal(f"{path}: it cannot be read{after}, and may be cut off or damaged: {error}") from None
