@@ -1,0 +1,1 @@
+"""Timing estimators beside their peers and the memory floor. `jaxreturns bench` is the way in."""

@@ -1,0 +1,94 @@
+"""What is timed: an estimator, a shape and a layout, and the rollout that every contender gets."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+GAMMA, LAM, N = 0.99, 0.95, 5
+
+QUICK_SHAPES = ((128, 1024), (2048, 64), (1024, 4096))
+FULL_SHAPES = ((128, 1024), (128, 4096), (2048, 64), (1024, 4096), (32768, 256), (4_000_000, 1))
+
+# Each estimator's arrays, and its other arguments.
+CALLS: dict[str, tuple[str, dict[str, Any]]] = {
+    "gae": ("rewards values last_value terminated", {"gamma": GAMMA, "lam": LAM}),
+    "discounted_returns": ("rewards terminated", {"gamma": GAMMA}),
+    "lambda_returns": ("rewards next_values terminated", {"gamma": GAMMA, "lam": LAM}),
+    "vtrace": ("rewards values next_values log_ratios terminated", {"gamma": GAMMA, "lam": LAM}),
+    "retrace": ("rewards q_values next_values log_ratios terminated", {"gamma": GAMMA, "lam": LAM}),
+    "n_step_returns": ("rewards next_values terminated", {"gamma": GAMMA, "n": N}),
+    "n_step_transitions": ("rewards terminated", {"gamma": GAMMA, "n": N}),
+    "linear_recurrence": ("b cut", {"a": GAMMA}),
+}
+ESTIMATORS = tuple(CALLS)
+
+Arrays = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    estimator: str
+    steps: int
+    batch: int
+    time_axis: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.batch == 1:
+            return (self.steps,)
+        return (self.steps, self.batch) if self.time_axis == 0 else (self.batch, self.steps)
+
+    @property
+    def layout(self) -> str:
+        return "flat" if self.batch == 1 else ("time first", "batch first")[self.time_axis]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return CALLS[self.estimator][1] | {"time_axis": self.time_axis}
+
+    def arrays(self) -> Arrays:
+        """Normal float32 numbers, with one step in a hundred terminated."""
+        random = np.random.default_rng(0)
+
+        def draw(name: str) -> np.ndarray:
+            if name in ("terminated", "cut"):
+                return random.random(self.shape) < 0.01
+            shape = tuple(np.delete(self.shape, self.time_axis)) if name == "last_value" else self.shape
+            return random.standard_normal(shape, np.float32)
+
+        arrays = {name: draw(name) for name in CALLS[self.estimator][0].split()}
+        if {"values", "next_values"} <= arrays.keys():  # rlax takes it for granted that they agree.
+            arrays["next_values"] = np.roll(arrays["values"], -1, self.time_axis)
+        return arrays
+
+    def tail(self, x: Any, steps: int) -> Any:
+        """The last `steps` rows of a per-step array."""
+        return x.take(range(self.steps - steps, self.steps), self.time_axis) if x.shape == self.shape else x
+
+
+class Contender(NamedTuple):
+    """`prepare` takes a case and its host arrays. It gives a call that waits for results, or `None` to sit out."""
+
+    name: str
+    kind: str
+    prepare: Callable[[Case, Arrays], Callable[[], Any] | None]
+    most_steps: int | None = None
+    """A Python loop is timed on this many of the last rows, and its time scaled up."""
+
+
+def grid(estimators: Iterable[str], shapes: Sequence[tuple[int, int]]) -> list[Case]:
+    return [
+        Case(estimator, steps, batch, time_axis)
+        for estimator in estimators
+        for steps, batch in shapes
+        for time_axis in ((0,) if batch == 1 else (0, 1))
+    ]
+
+
+def on_device(function: Callable[..., Any], arrays: Arrays) -> Callable[[], Any]:
+    placed = {name: jnp.array(x) for name, x in arrays.items()}
+    return lambda: jax.block_until_ready(function(**placed))

@@ -1,0 +1,30 @@
+"""The `jaxreturns` command."""
+
+import signal
+import sys
+
+import typer
+
+from jaxreturns.cli.bench import bench
+from jaxreturns.cli.files import annotate, inspect
+from jaxreturns.cli.horizon import horizon
+from jaxreturns.extras import MissingExtra
+
+app = typer.Typer(
+    help="Discounted returns and advantages for batched rollouts.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (bench, horizon, inspect, annotate):
+    app.command()(command)
+
+
+def main() -> None:
+    # Leaving by an exception lets scratch folders be removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="jaxreturns")
+    except (ValueError, OSError, MissingExtra) as refusal:
+        sys.exit(f"jaxreturns: {refusal}")

@@ -1,0 +1,141 @@
+"""The commands, as a user runs them."""
+
+import gzip
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from jaxreturns import cli
+from jaxreturns.bench import cases, race
+
+COMMAND = [sys.executable, "-m", "jaxreturns"]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Run a command here. Returns what it printed, or its refusal."""
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["jaxreturns", *map(str, words)])
+        with pytest.raises(SystemExit) as leaving:
+            cli.main()
+        return leaving.value.code or capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--rate 0.1 --epsilon 0.1 --dt 0.05", {"horizon": 23.0259, "gamma": 0.995012, "half-life": 6.93147}),
+        ("--gamma 0.5", {"half-life": 1, "rate": np.log(2)}),
+        ("--gamma 0.25 --half-life 3", {"dt": 6}),
+        ("--horizon 20 --half-life 10", {"epsilon": 0.25}),
+        ("--horizon 10 --epsilon 0.01 --dt 5", {"gamma": 0.1}),
+    ],
+)
+def test_horizon(run, options, expected):
+    printed = dict(line.split()[:2] for line in run("horizon", *options.split()).splitlines())
+    assert {key: float(printed[key]) for key in expected} == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_refusal_is_one_message_and_no_traceback():
+    result = subprocess.run([*COMMAND, "horizon", "--rate", "1", "--half-life", "1"], capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert "disagree" in result.stderr
+
+
+def test_a_missing_extra_says_what_to_install(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert 'pip install ".[bench]"' in run("bench", "--plot", "plot.png")
+
+
+def test_bench_checks_and_times_every_estimator(run, tmp_path):
+    printed = run("bench", "--estimator", "all", "--shape", "20x3", "--seconds", 0, "--json", tmp_path / "run.json")
+    rows = json.loads((tmp_path / "run.json").read_text())["rows"]
+    assert {row["estimator"] for row in rows if row["kind"] == "ours"} == set(cases.ESTIMATORS)
+    assert all(row["seconds"] > 0 and (row["error"] or 0) < 1e-5 for row in rows)
+    assert "lax.scan" in printed
+
+
+def test_bench_does_not_time_a_wrong_answer():
+    wrong = cases.Contender("wrong", "peer", lambda case, arrays: lambda: arrays["rewards"])
+    *_, row = race.race(cases.Case("discounted_returns", 2000, 1, 0), [*race.ours(), wrong], 0)
+    assert row["error"] > 0.1
+    assert "seconds" not in row
+
+
+@pytest.fixture
+def annotate(run, tmp_path):
+    parquet = pytest.importorskip("pyarrow.parquet")
+
+    def annotate(*words):
+        assert run("annotate", *words, "-o", tmp_path / "out.parquet", "--force").startswith("Wrote")
+        table = parquet.read_table(tmp_path / "out.parquet")
+        return {name: table[name].to_numpy() for name in table.column_names}
+
+    return annotate
+
+
+def test_real_rllib(annotate, run, real_data):
+    path = real_data / "cartpole.json.gz"
+    with gzip.open(path) as file:
+        targets = np.concatenate([json.loads(line)["value_targets"] for line in file])
+    np.testing.assert_allclose(annotate(path, "--gamma", 0.99)["returns"], targets, rtol=1e-7)
+    assert "steps      4137\nepisodes   21" in run("inspect", path)
+
+
+def test_real_stable_baselines(annotate, real_data):
+    got = annotate(real_data / "expert_pendulum.npz", "--gamma", 1)
+    with np.load(real_data / "expert_pendulum.npz") as arrays:
+        np.testing.assert_allclose(got["returns"][got["step"] == 0], arrays["episode_returns"], rtol=1e-6)
+
+
+def test_real_minari(annotate, real_data):
+    got = annotate(real_data / "door_human.hdf5", "--gamma", 1)
+    with pytest.importorskip("h5py").File(real_data / "door_human.hdf5") as file:
+        totals = [file[f"episode_{number}"].attrs["rewards_sum"] for number in range(25)]
+    np.testing.assert_allclose(got["returns"][got["step"] == 0], totals, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("clock", "expected"), [("tstamp", 1.799371), ("wall_clock", 1.514495)])
+def test_real_deepracer(annotate, real_data, clock, expected):
+    got = annotate(
+        real_data / "deepracer.csv", *f"--half-life 1 --reward-kind amount --rule left --time-column {clock}".split()
+    )
+    assert (len(got["step"]), np.count_nonzero(got["step"] == 0)) == (373, 20)
+    assert got["returns"][0] == pytest.approx(expected, abs=5e-7)
+
+
+@pytest.fixture
+def overwriting(tmp_path):
+    """A command that takes a while to replace a file which must survive its failure."""
+    pytest.importorskip("jaxreturns.files")
+    np.savez(tmp_path / "in.npz", rewards=np.ones(1 << 20, np.float32))
+    (tmp_path / "out.jsonl").write_text("old")
+    yield [*COMMAND, "annotate", tmp_path / "in.npz", "-o", tmp_path / "out.jsonl", "--gamma", "0.9", "--force"]
+    assert (tmp_path / "out.jsonl").read_text() == "old"
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_a_kill_while_writing_leaves_the_old_output(overwriting, tmp_path, how):
+    with subprocess.Popen(overwriting) as process:
+        while process.poll() is None and not any(tmp_path.glob(".jaxreturns-*/draft*")):
+            time.sleep(0.01)
+        process.send_signal(how)
+    assert process.returncode in (-how, 128 + how)
+    assert any(tmp_path.glob(".jaxreturns-*")) == (how == signal.SIGKILL)
+
+
+def test_running_out_of_room_leaves_the_old_output(overwriting, tmp_path):
+    limited = ["sh", "-c", 'ulimit -f 20000; exec "$@"', "sh", *overwriting]
+    result = subprocess.run(limited, capture_output=True, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert "File too large" in result.stderr
+    assert not any(tmp_path.glob(".jaxreturns-*"))
