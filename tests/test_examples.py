@@ -1,0 +1,81 @@
+"""Every example, and every Python block in the docs."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [
+    page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if "```python" in page.read_text()
+]
+
+
+def command(name, *options):
+    return [sys.executable, ROOT / "examples" / f"{name}.py", *map(str, options)]
+
+
+def run(name, *options, needs=()):
+    for package in needs:
+        pytest.importorskip(package)
+    return subprocess.run(command(name, *options), check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_docs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    program = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    for package in re.findall(r"^import (torch|rlax|jaxreturns\.files)\b", program, re.MULTILINE):
+        pytest.importorskip(package)
+    exec(compile(program, page.name, "exec"), {})
+
+
+def test_quickstart():
+    assert float(re.search(r"float64: (\S+)", run("quickstart"))[1]) <= 2e-6
+
+
+def test_language_model():
+    assert "RLOO, by sequence: [ 1.  -1.  -0.7  0.7]" in run("language_model")
+
+
+def test_continuous_time(tmp_path):
+    printed = run("continuous_time", "--quick", "--plot", tmp_path / "plot.png", needs=["matplotlib"])
+    assert re.findall("sampling: (.*)", printed) == ["far far near", "far far far"]
+    assert all(float(fine) < float(coarse) / 20 for coarse, fine in re.findall(r"error (\S+) at .*, (\S+) at", printed))
+
+
+@pytest.mark.parametrize(
+    ("name", "needs"),
+    [
+        ("ppo_jax", ["equinox", "optax"]),
+        ("a2c_gymnasium", ["equinox", "optax", "gymnasium"]),
+        ("ppo_torch", ["torch", "gymnasium"]),
+    ],
+)
+def test_agents_learn(name, needs):
+    returns = [int(x) for x in re.findall(r"mean return (\d+)", run(name, "--quick", needs=needs))]
+    assert returns[-1] > max(100, 2 * returns[0])  # Acting at random scores about 22.
+
+
+def test_two_processes():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    hosts = [
+        subprocess.Popen(
+            command("multi_host", "--coordinator", address, "--hosts", 2, "--rank", rank),
+            env=environment,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(2)
+    ]
+    try:
+        assert [host.communicate(timeout=120)[0].count("match the reference") for host in hosts] == [2, 2]
+    finally:
+        for host in hosts:
+            host.kill()

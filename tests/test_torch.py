@@ -1,0 +1,123 @@
+import operator
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from rollouts import ESTIMATORS, arguments, assert_close, counting_compilations, rollout
+
+import jaxreturns as jr
+
+torch = pytest.importorskip("torch")
+jt = pytest.importorskip("jaxreturns.torch")
+crossing = pytest.importorskip("jaxreturns.torch.crossing")
+
+DEVICE = "cuda" if torch.cuda.is_available() and jax.default_backend() == "gpu" else "cpu"
+
+
+def tensors(given):
+    return {key: torch.as_tensor(x, device=DEVICE) if isinstance(x, np.ndarray) else x for key, x in given.items()}
+
+
+def assert_same(got, expected):
+    assert all(isinstance(x, torch.Tensor) and x.device.type == DEVICE for x in jax.tree.leaves(got))
+    assert_close(jax.tree.map(lambda x: x.cpu().numpy(), got), expected)
+
+
+def calls(data):
+    flags = {key: data[key] for key in ("terminated", "truncated", "time_axis")}
+    last, time = data["last_value"], {"time_axis": data["time_axis"]}
+    linear = dict(a=data["values"] / 2, b=data["rewards"], initial=last, **time)
+    return [
+        *((name, arguments(name, data, bootstrap="last_value")) for name in [*ESTIMATORS, "episode_totals"]),
+        ("linear_recurrence", linear),
+        ("linear_recurrence", linear | {"reverse": False}),
+        ("normalize", dict(x=data["rewards"])),
+        ("adapters.next_values", dict(values=data["values"], last_value=last, autoreset="next_step", **time)),
+        ("adapters.reset_mask", dict(**flags, previous_end=last > 0)),
+        ("adapters.ends_from_starts", dict(starts=data["mask"], next_start=last > 0, **time)),
+        ("adapters.place_scores", dict(scores=last, mask=data["mask"], **time)),
+    ]
+
+
+def test_every_function_gives_jax_results_padded_or_not(monkeypatch):
+    for exact_lengths, steps in ((0, 37), (10**6, 38)):
+        monkeypatch.setattr("jaxreturns.torch.lengths.EXACT_LENGTHS", exact_lengths)
+        for name, given in calls(rollout((3, steps), 1)):
+            find = operator.attrgetter(name)
+            assert_same(find(jt)(**tensors(given)), find(jr)(**given))
+
+
+def test_two_hundred_lengths_compile_few_times():
+    with counting_compilations() as compilations:
+        for steps in np.random.default_rng(0).choice(np.arange(2, 20_000), 200, replace=False):
+            ones = torch.ones(2, steps, device=DEVICE)
+            result = jt.gae(ones, 0 * ones, last_value=0, mask=ones > 0, gamma=1, lam=1, time_axis=1)
+            assert result.targets.shape == (2, steps)
+            assert result.targets[1, 0] == steps
+    assert 0 < len(compilations) <= 20
+
+
+def test_padding_hides_no_wrong_shape(monkeypatch):
+    monkeypatch.setattr("jaxreturns.torch.lengths.EXACT_LENGTHS", 0)
+    with pytest.raises(ValueError, match=r"values has shape \(64,\) but rewards has \(63,\)"):
+        jt.gae(torch.ones(63), torch.ones(64), last_value=0, gamma=1, lam=1)
+
+
+def test_dtypes_and_strides():
+    strided = torch.arange(12.0, device=DEVICE).reshape(3, 4).T[::2]
+    for x in (strided, strided.bfloat16(), strided.half(), strided.long(), strided > 3, strided[:1].expand(2, 3)):
+        result = jt.discounted_returns(x, gamma=0.5, time_axis=1)
+        assert result.dtype == torch.float32
+        assert_same(result, jr.reference.discounted_returns(x.double().cpu().numpy(), gamma=0.5, time_axis=1))
+    assert jt.discounted_returns(torch.tensor([1, 1e-12], dtype=torch.float64), gamma=1)[0].item() == 1 + 1e-12
+
+
+def test_crossing_copies_nothing():
+    tensor = torch.ones(1 << 10)
+    guest = crossing._Guest("test", [tensor])
+    assert guest.to_array(tensor).ctypes.data == tensor.data_ptr()
+    array = jax.device_put(np.ones(1 << 10, np.float32), guest.jax_device)
+    assert guest.to_tensor(array).data_ptr() == array.unsafe_buffer_pointer()
+
+
+@pytest.mark.parametrize("exact_lengths", [0, 10**6])
+def test_autograd(monkeypatch, exact_lengths):
+    monkeypatch.setattr("jaxreturns.torch.lengths.EXACT_LENGTHS", exact_lengths)
+    torch.manual_seed(0)
+    steps = 4 if exact_lengths else 5
+    inputs = [
+        torch.rand(shape, dtype=torch.float64, device=DEVICE, requires_grad=True) for shape in (steps, steps, steps, ())
+    ]
+
+    def call(rewards, values, dt, rate, stop_gradient=False):
+        gamma = jt.continuous_discount(dt, rate=rate, reward_kind="rate", rule="hold")
+        gae = jt.gae(rewards, values, last_value=1, gamma=gamma, lam=0.9, stop_gradient=stop_gradient)
+        return *gae, jt.n_step_transitions(rewards, n=2, gamma=gamma, stop_gradient=stop_gradient).rewards
+
+    assert torch.autograd.gradcheck(call, inputs)
+    assert not any(x.requires_grad for x in call(*inputs, stop_gradient=True))
+
+
+def test_helpers_and_refusals():
+    assert jt.horizon(torch.tensor(0.1), 0.1).item() == pytest.approx(10 * np.log(10))
+    assert jt.group_advantages(torch.tensor([1.0, 3, 5]), groups=["a", "a", "b"], scale=False).tolist() == [-1, 1, 0]
+    assert not jt.check_rollout(torch.tensor([float("nan")])).ok
+    with pytest.raises(ValueError, match="gamma is 2"):
+        jt.discounted_returns(torch.ones(3), gamma=2)
+    with pytest.raises(ValueError, match="one device"):
+        jt.discounted_returns(torch.ones(3), mask=torch.ones(3, device="meta"), gamma=1)
+
+
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="this JAX has CUDA")
+def test_a_cuda_tensor_without_cuda_jax_gets_the_install_command():
+    with pytest.raises(RuntimeError, match=r'pip install "jax\[cuda13\]"'):
+        crossing._jax_device("gae", torch.device("cuda", 0))
+
+
+def test_jax_is_told_not_to_preallocate():
+    environment = {key: value for key, value in os.environ.items() if key != "XLA_PYTHON_CLIENT_PREALLOCATE"}
+    program = "import os, jaxreturns.torch; assert os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'] == 'false'"
+    subprocess.run([sys.executable, "-c", program], check=True, env=environment)
