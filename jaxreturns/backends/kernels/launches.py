@@ -31,6 +31,7 @@ def run(rule: Rule, operands: Any, axis: int, reverse: bool, machine: Machine = 
             f'backend="kernel" takes up to {MOST_STEPS:,} steps a device but got {shape}. Write backend="blocked".'
         )
 
+    operands = jax.tree.map(_loadable, operands)
     plan, summaries = make_plan(shape, axis, reverse), []
     if plan.chunks > 1:
         # A call's span may depend on the answers to earlier calls, so they are summarized in order.
@@ -99,6 +100,11 @@ def _walk(program: Program, load: Callable[[Array], Any], solve: Callable[..., A
         return tile + 1, load(jnp.minimum(tile + 1, first + tiles - 1)), solve(tile, loaded, carries)
 
     return lax.fori_loop(0, tiles, step, (first, load(first), carries))[2]
+
+
+def _loadable(x: Array) -> Array:
+    """XLA widens 8-bit floats and narrower types first, as Mosaic GPU cannot."""
+    return x if x.dtype.itemsize > 1 or x.dtype in (jnp.bool_, jnp.int8, jnp.uint8) else x.astype(jnp.float32)
 
 
 def _to_working_width(x: Array) -> Array:

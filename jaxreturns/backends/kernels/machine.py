@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax._src.pallas.mosaic_gpu import lowering
+from jax._src.pallas.mosaic_gpu import core, lowering
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.pallas import mosaic_gpu as plgpu
@@ -145,6 +145,5 @@ def _lower_expm1(_: Any, x: Any, **__: Any) -> Any:
 
 
 # Continuous discounts need it, and Pallas has no rule of its own.
-lowering.mosaic_lowering_rules[plgpu.LoweringSemantics.Lane, lowering.gpu_core.PrimitiveSemantics.Warpgroup].setdefault(
-    lax.expm1_p, _lower_expm1
-)
+_rules = lowering.mosaic_lowering_rules[plgpu.LoweringSemantics.Lane, core.PrimitiveSemantics.Warpgroup]
+_rules.setdefault(lax.expm1_p, _lower_expm1)
