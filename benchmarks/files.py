@@ -95,6 +95,5 @@ if __name__ == "__main__":
                 expected = first_returns(output) if expected is None else expected
                 np.testing.assert_allclose(first_returns(output), expected, atol=1e-4)
             output.unlink()
-            print(
-                f"{contender.__name__:<15} {seconds:6.1f} s {args.steps / seconds / 1e6:5.1f} Msteps/s {gigabytes:5.2f} GB"
-            )
+            speed = args.steps / seconds / 1e6
+            print(f"{contender.__name__:<15} {seconds:6.1f} s {speed:5.1f} Msteps/s {gigabytes:5.2f} GB")

@@ -11,6 +11,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The tests and PyTorch need room too.
@@ -61,20 +62,23 @@ def rl_triton(case, arrays):
 
 
 def with_device_time(contender):
-    """Also note the time that the GPU spent in its kernels, as CUPTI reports it."""
+    """Also note how long the GPU's streams were busy in one call, from a profiler trace."""
 
     def prepare(case, arrays):
-        from jax.experimental.mosaic.gpu import profiler
-
         call = contender.prepare(case, arrays)
         # A loop over time launches more kernels than is worth recording.
         if call is not None and (case.steps <= 512 or contender.name not in ("lax.scan", "rlax", 'backend="scan"')):
             call()
-            _, kernels = profiler.measure(call, aggregate=False)()
-            device_seconds[case, contender.name] = sum(milliseconds for _, milliseconds in kernels or []) / 1e3
+            with tempfile.TemporaryDirectory() as folder:
+                with jax.profiler.trace(folder):
+                    call()
+                trace = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+            lines = [line for plane in trace.planes if "GPU" in plane.name for line in plane.lines]
+            if busy := sum(event.duration_ns for line in lines if "Stream" in line.name for event in line.events):
+                device_seconds[case, contender.name] = busy / 1e9
         return call
 
-    return contender._replace(prepare=prepare) if on_gpu else contender
+    return contender._replace(prepare=prepare)
 
 
 tests = [sys.executable, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8", "tests/test_conformance.py"]
@@ -86,7 +90,8 @@ if on_gpu and importlib.util.find_spec("rl_triton"):
 device_seconds, rows = {}, []
 for case in cases.grid(["gae"], [(32, 8)] if args.rehearse else SHAPES):
     for row in race.race(case, list(map(with_device_time, contenders)), 0.5):
-        rows.append(row | {"device_seconds": device_seconds.get((case, row["contender"]))})
+        # Tracing has already compiled the call, so the race's own figure for that means nothing.
+        rows.append(row | {"device_seconds": device_seconds.get((case, row["contender"])), "compile_seconds": None})
 
 block = jax.device_put(np.ones(1 << (20 if args.rehearse else 28), np.float32))
 copy = jax.jit(lambda x: x + 1)

@@ -172,15 +172,12 @@ if __name__ == "__main__":
     contested = [row for _, row in rows if row["rival"] != "floor"]
     won = [max(1 / row["ratio"], 2 * (row["ours"] <= NEAR_FLOOR * row["floor"])) for row in contested]
     behind = sum(row["ratio"] > 1.1 for row in contested)
-    print(
-        f"\n{len(contested)} cases with a peer: {statistics.geometric_mean(1 / row['ratio'] for row in contested):.2f}× the fastest,"
-    )
-    print(f"{statistics.geometric_mean(won):.2f}× if near the floor counts as 2×, and over 10% behind in {behind}")
+    mean = statistics.geometric_mean
+    print(f"\n{len(contested)} cases with a peer: {mean(1 / row['ratio'] for row in contested):.2f}× the fastest,")
+    print(f"{mean(won):.2f}× if near the floor counts as 2×, and over 10% behind in {behind}")
     for kind in ["gradient", *OPTIONS]:
         costs = [row["ours"] / row["plain"] for label, row in rows if label == kind]
-        print(
-            f"{kind}: {statistics.geometric_mean(costs):.2f}× the plain call, less its extra bytes; worst {max(costs):.2f}×"
-        )
+        print(f"{kind}: {mean(costs):.2f}× the plain call, less any extra bytes; worst {max(costs):.2f}×")
     slowest = max((row for _, row in rows), key=lambda row: row["compile"])
     print(f"slowest first call: {slowest['compile']:.2f} s more, for {slowest['label']}")
     fixed_checks()

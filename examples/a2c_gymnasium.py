@@ -16,13 +16,13 @@ parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--quick", action="store_true")
 args = parser.parse_args()
 
-ENVS, STEPS = 32, 16
-UPDATES = 200 if args.quick else 2000
+ENVS, STEPS = 32, 32
+UPDATES = 200 if args.quick else 1000
 
 actor_key, critic_key = jax.random.split(jax.random.key(args.seed))
 networks = eqx.nn.MLP(4, 2, 64, 2, jnp.tanh, key=actor_key), eqx.nn.MLP(4, "scalar", 64, 2, jnp.tanh, key=critic_key)
 weights, structure = eqx.partition(networks, eqx.is_array)
-optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(optax.linear_schedule(1e-3, 0, UPDATES)))
+optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(optax.linear_schedule(2e-3, 0, UPDATES)))
 
 
 @jax.jit
@@ -34,9 +34,7 @@ def loss(weights, observations, actions, rewards, flags):
     # There is one more observation than there are steps. Returns reach 100, so the critic is scaled.
     values = 20 * jax.vmap(jax.vmap(eqx.combine(weights, structure)[1]))(observations)
     next_values = jr.adapters.next_values(values[:-1], values[-1], autoreset="next_step", time_axis=0)
-    advantages, targets = jr.gae(
-        rewards, values[:-1], next_values=next_values, gamma=0.99, lam=0.95, **flags, time_axis=0
-    )
+    advantages, targets = jr.gae(rewards, values[:-1], next_values=next_values, gamma=0.99, lam=1, **flags, time_axis=0)
     surprise = optax.softmax_cross_entropy_with_integer_labels(logits(weights, observations[:-1]), actions)
     losses = surprise * advantages / 20 + ((values[:-1] - targets) / 20) ** 2
     return losses.mean(where=flags["mask"])

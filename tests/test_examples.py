@@ -1,5 +1,7 @@
-"""Every example, and every Python block in the docs."""
+"""Every example, and every piece of Python in the docs and docstrings."""
 
+import doctest
+import inspect
 import os
 import re
 import socket
@@ -8,6 +10,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+import jaxreturns as jr
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -32,6 +36,16 @@ def test_docs(page, tmp_path, monkeypatch):
     for package in re.findall(r"^import (torch|rlax|jaxreturns\.files)\b", program, re.MULTILINE):
         pytest.importorskip(package)
     exec(compile(program, page.name, "exec"), {})
+
+
+@pytest.mark.parametrize(
+    "module",
+    sorted({inspect.getmodule(getattr(jr, name)) for name in jr.__all__} - {jr.reference, jr.types}, key=str),
+    ids=lambda module: module.__name__,
+)
+def test_docstrings(module):
+    failed, attempted = doctest.testmod(module)
+    assert attempted > failed == 0
 
 
 def test_quickstart():

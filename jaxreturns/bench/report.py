@@ -91,7 +91,7 @@ def _cells(row: Row) -> list[str]:
         f"{row['steps_per_second'] / 1e6:,.1f}",
         f"{row['gigabytes_per_second']:.1f}",
         f"{row['share_of_floor']:.0%}",
-        f"{row['compile_seconds']:.2f}",
+        "" if row["compile_seconds"] is None else f"{row['compile_seconds']:.2f}",
         error,
     ]
 
