@@ -86,6 +86,7 @@ def cases():
                 for size in OTHER_SIZES:
                     yield Case(name, *size, axis), ["scan", "blocked", "kernel"]
                 yield Case(name, 30001, 40, axis, "everything"), ["kernel"]
+        yield Case("gae", 32768, 2048, axis, "last_value"), ["blocked", "kernel"]
     yield Case("gae", 10**8, 1, 0), ["blocked", "kernel"]
 
 

@@ -11,18 +11,27 @@ from jaxreturns.recurrence import Gain, Span, next_row
 
 BLOCK = 32
 """Three levels reach 32,768 rows. A level is two launches, and longer blocks compile slowly."""
+SMALL_BLOCK = 8
+"""For more rows than that. Rounding errors add up over the rows of a block and over the levels."""
 
 
 def solve(span: Span, axis: int, reverse: bool) -> Array:
-    blocks = _blocks(span, axis, reverse)
+    return _solve(span, axis, reverse, BLOCK if span.offset.shape[axis] <= BLOCK**3 else SMALL_BLOCK)
+
+
+def _solve(span: Span, axis: int, reverse: bool, block: int) -> Array:
+    blocks = _blocks(span, axis, reverse, block)
     rows = _rows(blocks, axis, reverse)
     y = jnp.zeros_like(rows[0].offset)
     if blocks.offset.shape[axis] > 1:
-        starts = solve(_join(rows, axis), axis, reverse)
+        starts = _solve(_join(rows, axis), axis, reverse, block)
         y = jnp.expand_dims(next_row(starts, None, axis, reverse), axis + 1)
 
-    # Stored before they are stacked, the rows share one pass. Otherwise each redoes those before it.
-    values = _stored([y := row.apply(y) for row in rows])
+    values = [y := row.apply(y) for row in rows]
+    if blocks.offset.shape[axis] > 1:
+        # Stored before they are stacked, the rows share one pass. Otherwise each redoes those
+        # before it, which saves a launch and is cheap enough for a single block.
+        values = _stored(values)
     y = lax.concatenate(values[::-1] if reverse else values, axis + 1)
 
     length = span.offset.shape[axis]
@@ -34,14 +43,14 @@ def solve(span: Span, axis: int, reverse: bool) -> Array:
 def summarize(span: Span, axis: int, reverse: bool) -> Span:
     """One span for the whole of `axis`, which keeps size 1."""
     while span.offset.shape[axis] > 1:
-        span = _join(_rows(_blocks(span, axis, reverse, neutral=True), axis, reverse), axis)
+        span = _join(_rows(_blocks(span, axis, reverse, SMALL_BLOCK, neutral=True), axis, reverse), axis)
     return span
 
 
-def _blocks(span: Span, axis: int, reverse: bool, neutral: bool = False) -> Span:
+def _blocks(span: Span, axis: int, reverse: bool, block: int, neutral: bool = False) -> Span:
     """Split `axis` into blocks and rows. Padding goes where it is solved last, so no row depends on it."""
     length = span.offset.shape[axis]
-    size = min(BLOCK, length)
+    size = min(block, length)
     spare = -length % size
     if neutral and spare:
         # A summary takes the padding in, so there it needs a gain of 1, even beside a constant gain.
