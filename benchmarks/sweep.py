@@ -149,13 +149,13 @@ def fixed_checks():
 
     def gae(steps, batch):
         case = cases.Case("gae", steps, batch, 0)
-        return through("eager", "gae", case.arrays(), case.settings)
+        bare = cases.on_device(race.elementwise_pass(case.shape, 2), case.arrays())
+        return seconds(ours=through("eager", "gae", case.arrays(), case.settings), bare=bare)
 
-    bare = cases.on_device(race.elementwise_pass((4, 2), 2), cases.Case("gae", 4, 2, 0).arrays())
-    tiny = seconds(ours=gae(4, 2), bare=bare)
+    tiny, small, large = gae(4, 2), gae(10_000, 1001), gae(100_000, 1001)
     print(f"tiny eager call: {tiny['ours'] * 1e6:.1f} µs, {tiny['ours'] / tiny['bare']:.2f}× a bare jitted call")
-    large = seconds(small=gae(10_000, 1001), large=gae(100_000, 1001))
-    print(f"ten times the input: {large['large'] / large['small']:.1f}× the time")
+    ours, floor = (large[name] / small[name] for name in ("ours", "bare"))
+    print(f"ten times the input: {ours:.1f}× the time, and {floor:.1f}× for the floor")
 
 
 if __name__ == "__main__":

@@ -112,18 +112,15 @@ def _group_advantages(scores: Array, groups: Array, baseline: Baseline, scale: b
 def _standardize(x: Array, mask: Array | None, pool: Pool, ddof: int, scale: bool) -> tuple[Array, Array]:
     """`x` less its peers' mean, over their deviation if `scale`. Also returns how many they are."""
     count = pool("sum", keep_where(mask, jnp.ones_like(x, jnp.int32))).astype(x.dtype)
-    divisor, fixed = jnp.maximum(count, 1), lax.stop_gradient(x)
-    low, high = pool("min", keep_where(mask, fixed, jnp.inf)), pool("max", keep_where(mask, fixed, -jnp.inf))
 
-    # A rough centre and width come first: then a large mean cannot swamp the spread, no square
-    # overflows, and equal entries give exactly 0. The result depends on neither.
-    centre = zero_where(count == 0, jnp.clip(pool("sum", keep_where(mask, fixed)) / divisor, low, high))
-    rough = keep_where(mask, x - centre)
-    if scale:
-        rough /= jnp.where(high > low, high - low, 1)
-    centred = keep_where(mask, rough - pool("sum", rough) / divisor)
+    # Entries are first measured from the largest, and in units of their range. Then a large mean cannot
+    # swamp the spread, no square overflows, and equal entries give exactly 0. Neither alters the result.
+    below = keep_where(mask, x - pool("max", keep_where(mask, lax.stop_gradient(x), -jnp.inf)))
+    centred = keep_where(mask, below - pool("sum", below) / jnp.maximum(count, 1))
     if not scale:
         return centred, count
+    width = -pool("min", lax.stop_gradient(below))
+    centred /= jnp.where(width > 0, width, 1)
     squares = pool("sum", centred * centred)
     undefined = (squares == 0) | (count <= ddof)
     inverse = lax.rsqrt(jnp.where(undefined, 1, squares / jnp.maximum(count - ddof, 1)))

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 
 from jaxreturns import arrays
 from jaxreturns.arrays import Refusal, names_refusals
-from jaxreturns.recurrence import Gain
+from jaxreturns.recurrence import Gain, keep_where
 from jaxreturns.types import Data
 
 RewardKind = Literal["rate", "amount"]
@@ -19,6 +20,8 @@ Rule = Literal["right", "left", "hold"]
 
 INSTANT = 1e30
 """Stands in for an infinite rate, which would give NaN at Δt = 0."""
+SMALL = 0.5
+"""Below this exponent, `1 − exp(−x)` would cancel, so a series is used. It is also faster than `expm1`."""
 
 
 @jax.tree_util.register_dataclass
@@ -33,15 +36,20 @@ class ContinuousDiscount:
 
     def gain(self) -> Gain:
         """γ_t, with its distance from 1 taken straight from the rate."""
-        exponent = -self.rate * self.dt
-        return Gain(jnp.exp(exponent), -jnp.expm1(exponent))
+        exponent = self.rate * self.dt
+        factor = jnp.exp(-exponent)
+        return Gain(factor, jnp.where(exponent < SMALL, exponent * _series(exponent), 1 - factor))
 
     def weigh(self, rewards: Array) -> Array:
         """w_t r_t: each reward as it is worth at the start of its step."""
         amounts = rewards * self.dt if self.reward_kind == "rate" else rewards
         if self.rule == "left":
             return amounts
-        return amounts * (self.gain().factor if self.rule == "right" else _mean_discount(self.rate * self.dt))
+        exponent, (factor, _) = self.rate * self.dt, self.gain()
+        if self.rule == "right":
+            return amounts * factor
+        small = exponent < SMALL
+        return amounts * jnp.where(small, _series(exponent), (1 - factor) / jnp.where(small, 1, exponent))
 
 
 Discount: TypeAlias = Data | ContinuousDiscount
@@ -162,7 +170,7 @@ def intervals(timestamps: Any, *, ends: Data | None = None, time_axis: int | Non
     >>> intervals([0, 1, 3, 100, 104], ends=[0, 0, 1, 0, 0])
     array([1., 2., 2., 4., 4.])
     """
-    if isinstance(timestamps, jax.core.Tracer):
+    if isinstance(timestamps, Tracer):
         raise Refusal("timestamps is traced, and so already rounded. Call intervals outside jit, and pass dt in.")
     times = np.asarray(timestamps)
     axis = arrays.find_time_axis("timestamps", times.shape, time_axis)
@@ -225,11 +233,9 @@ def _rate_of(discount: Any) -> Any:
     return library.where(discount == 0, math.inf, 0 - library.log(library.where(discount == 0, 1, discount)))[()]
 
 
-def _mean_discount(x: Array) -> Array:
-    """(1 − exp(−x)) / x. Near 0 a series keeps the value and its derivatives from cancelling."""
-    small = x < 0.25
-    tiny, large = jnp.where(small, x, 0), jnp.where(small, 1, x)
-    series = jnp.ones_like(x)
-    for order in range(13 if x.dtype == jnp.float64 else 7, 1, -1):
-        series = 1 - tiny * (1 / order) * series
-    return jnp.where(small, series, -jnp.expm1(-large) / large)
+def _series(x: Array) -> Array:
+    """(1 − exp(−x)) / x, where `x` is below `SMALL`."""
+    x, total = keep_where(x < SMALL, x), jnp.zeros_like(x)
+    for order in range(15 if x.dtype == jnp.float64 else 8, 0, -1):
+        total = 1 / math.factorial(order) - x * total
+    return total

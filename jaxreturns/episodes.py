@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxreturns import arrays, inputs
 from jaxreturns.arrays import Refusal, names_refusals
 from jaxreturns.inputs import Inputs
-from jaxreturns.recurrence import keep_where, last_row
+from jaxreturns.recurrence import keep_where, zero_where
 from jaxreturns.sharding import sharded_like
 from jaxreturns.steps import Steps
 from jaxreturns.sweep import ArraySweep
@@ -58,14 +58,15 @@ def _episode_totals(operands: Inputs, so_far: list[Array], time_axis: int | None
 
         def total(amounts: Array, before: Array) -> tuple[Array, Array]:
             sums, _ = steps.solve(amounts, None, starts, before.astype(amounts.dtype))
-            return keep_where(ended, sums), keep_where(~ended & last_row(shape, axis, reverse=True), sums)
+            if not shape[axis]:
+                return sums, (before.astype(sums.dtype) + sums.sum(axis, sums.dtype, keepdims=True)).squeeze(axis)
+            return keep_where(ended, sums), lax.index_in_dim(zero_where(ended, sums), -1, axis, keepdims=False)
 
-        return total(steps.rewards, so_far[0]), total(jnp.ones((), jnp.int32), so_far[1])
+        returns, lengths = total(steps.rewards, so_far[0]), total(jnp.ones((), jnp.int32), so_far[1])
+        return EpisodeTotals(returns[0], lengths[0], Running(returns[1], lengths[1]))
 
-    (returns, open_returns), (lengths, open_lengths) = sharded_like(operands["rewards"], totals)(operands, so_far)
-    # Only the last row is non-zero, so a sum picks it out however time is sharded.
-    running = [
-        (x.sum(axis, x.dtype, keepdims=True) + (0 if shape[axis] else before.astype(x.dtype))).squeeze(axis)
-        for x, before in zip((open_returns, open_lengths), so_far, strict=True)
-    ]
-    return EpisodeTotals(returns, lengths, Running(*running))
+    def shardings(per_step: Any) -> EpisodeTotals:
+        per_trajectory: Any = per_step.update(spec=jax.P(*per_step.spec[:axis], *per_step.spec[axis + 1 :]))
+        return EpisodeTotals(per_step, per_step, Running(per_trajectory, per_trajectory))
+
+    return sharded_like(operands["rewards"], totals, shardings)(operands, so_far)

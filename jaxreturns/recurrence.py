@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -112,7 +113,7 @@ class Sweep(Protocol):
 
 def full_shape(operands: Any) -> tuple[int, ...]:
     """The shape that every array in a pytree broadcasts to."""
-    return jnp.broadcast_shapes(*(x.shape for x in jax.tree.leaves(operands)))
+    return np.broadcast_shapes(*(x.shape for x in jax.tree.leaves(operands)))
 
 
 def shift(x: Array, by: int, axis: int, fill: ArrayLike = 0) -> Array:

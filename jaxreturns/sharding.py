@@ -31,8 +31,10 @@ def gather_shards(x: Array, site: Site) -> Array:
     return lax.all_gather(x, site.time_shards, axis=site.axis, tiled=True)
 
 
-def sharded_like(template: Array, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Let `function` slice and shift along axes of an explicit mesh. Results are sharded as `template`."""
+def sharded_like(
+    template: Array, function: Callable[..., Any], for_results: Callable[[Any], Any] = lambda sharding: sharding
+) -> Callable[..., Any]:
+    """Let `function` slice and shift along axes of an explicit mesh. Results follow `template`'s sharding."""
 
     def call(*operands: Any) -> Any:
         # An unsharded template gives way to an operand of its shape, and then to the mesh in use.
@@ -40,7 +42,7 @@ def sharded_like(template: Array, function: Callable[..., Any]) -> Callable[...,
         replicated = NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec())
         for sharding in [*(jax.typeof(x).sharding for x in peers), replicated]:
             if axes := sharding.mesh.explicit_axes:
-                return jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding)(*operands)
+                return jax.sharding.auto_axes(function, axes=axes, out_sharding=for_results(sharding))(*operands)
         return function(*operands)
 
     return call

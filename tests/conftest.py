@@ -16,12 +16,6 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
-def pytest_configure(config):
-    # Looking for doctests imports every module, and these need a newer JAX than the package does.
-    if jax.__version_info__ < backends.KERNEL_JAX:
-        config.option.ignore = [*(config.option.ignore or []), str(Path(backends.__file__).parent / "kernels")]
-
-
 @pytest.fixture(scope="module", params=["scan", "blocked", "tree", "kernel"])
 def backend(request):
     """Each back end's name. "tree" is "blocked" as accelerators run it, whatever the device here."""

@@ -79,3 +79,26 @@ def test_a_host_buffer_can_be_reused_as_soon_as_the_call_returns():
         result = call(busy(np.ones((500, 500), np.float32)))
         buffer[:] = 0
         assert result[-1] == 1
+
+
+@pytest.mark.parametrize("shape", [(16383,), (16384,), (16391,), (3, 16389)])
+@pytest.mark.parametrize("reverse", [True, False])
+@pytest.mark.parametrize(("gain", "cuts"), [(1, 0), (0.9, 0), (0.9999, 1e-4), (-1, 0.1)])
+def test_long_rows_are_mended_across_their_stretches(shape, reverse, gain, cuts):
+    data = rollout(shape, -1, ends=2 * cuts, masked=0.1)
+    data["rewards"][..., 9000] = np.nan if cuts else 0
+    given = dict(a=np.float32(gain), b=data["rewards"], cut=data["terminated"], initial=data["last_value"])
+    given |= dict(mask=data["mask"] if len(shape) > 1 else None, reverse=reverse, time_axis=-1)
+    assert_close(jr.linear_recurrence(**given), jr.reference.linear_recurrence(**given))
+
+
+@pytest.mark.parametrize("steps", [128, 129])
+@pytest.mark.parametrize("gamma", [1, 0.9999, 0.99, 0.9])
+def test_constant_rewards_either_side_of_the_switch_to_float64(steps, gamma):
+    given = dict(rewards=np.tile(np.geomspace(0.5, 1, 64, dtype="f4"), (steps, 1)), gamma=gamma, time_axis=0)
+    assert_close(jr.discounted_returns(**given), jr.reference.discounted_returns(**given))
+
+
+def test_totals_of_one_long_episode():
+    totals = jr.episode_totals(np.full(50_001, 0.5), terminated=np.arange(50_001) == 49_000)
+    assert (totals.returns[49_000], totals.lengths[49_000], *totals.running) == (24_500.5, 49_001, 500, 1000)

@@ -196,3 +196,11 @@ def test_new_hyperparameters_compile_nothing(backend):
             call(value)
     assert first
     assert not later
+
+
+@pytest.mark.parametrize("n", [2, 8, 9, 14, 23])
+@pytest.mark.parametrize("without", [(), ("mask",), ("mask", "terminated", "truncated")])
+def test_windows_either_side_of_the_unrolling_limit(n, without):
+    gamma = np.random.default_rng(0).uniform(0.8, 1, (30, 1)).astype("f4") if n % 2 else 0.9
+    given = arguments("n_step_transitions", rollout((30, 3), ends=0.05), without=without, n=n, gamma=gamma)
+    assert_matches_reference("n_step_transitions", given)

@@ -80,3 +80,8 @@ def test_baselines(x64):
     check_grads(lambda x: jr.normalize(x, mask=mask), (x,), 2)
     check_grads(lambda x: jr.group_advantages(x, groups=mask, baseline="leave_one_out"), (x,), 2)
     np.testing.assert_array_equal(jax.grad(lambda x: jr.normalize(x)[0])(np.ones(3)), 0)
+
+
+def test_a_long_window(x64):
+    data = rollout((20,), dtype=np.float64, ends=0)
+    assert_gradients("n_step_returns", arguments("n_step_returns", data, n=11), order=1)

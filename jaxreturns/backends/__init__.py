@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxreturns.backends import in_place, scan, tree
 from jaxreturns.backends.choice import choose_backend
+from jaxreturns.extras import install_command
 from jaxreturns.recurrence import Span
 from jaxreturns.types import Backend
 
@@ -59,5 +60,5 @@ def kernel_obstacle(platform: str, device: Any = None) -> str | None:
     if jax.__version_info__ < KERNEL_JAX:
         return f"needs jax {'.'.join(map(str, KERNEL_JAX))} or newer but got {jax.__version__}"
     if importlib.util.find_spec("absl") is None:
-        return "needs absl-py, which pip install 'jaxreturns[cuda]' brings"
+        return f"needs absl-py: run {install_command('cuda')}"
     return None

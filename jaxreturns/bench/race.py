@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.progress import track
 
 import jaxreturns
+from jaxreturns.backends import kernel_obstacle
 from jaxreturns.bench.cases import Arrays, Case, Contender, on_device
 
 TOLERANCE = 1e-4
@@ -44,7 +45,8 @@ def ours() -> list[Contender]:
         results = jax.eval_shape(functools.partial(getattr(jaxreturns, case.estimator), **case.settings), **arrays)
         return on_device(elementwise_pass(case.shape, len(jax.tree.leaves(results))), arrays)
 
-    names = ["blocked", "scan", *(["kernel"] if _has_hopper() else [])]
+    has_kernel = jax.default_backend() == "gpu" and kernel_obstacle("cuda") is None
+    names = ["blocked", "scan", *["kernel"] * has_kernel]
     return [
         Contender("memory floor", "floor", floor),
         Contender("jaxreturns", "ours", functools.partial(backend, "auto")),
@@ -140,7 +142,3 @@ def _error(case: Case, steps: int, results: Any, truth: list[np.ndarray]) -> flo
             values = np.asarray(got.cpu() if hasattr(got, "cpu") else got).reshape(true.shape)
             errors.append(np.abs(values - true).max() / np.abs(true).max())
     return float(np.nan_to_num(np.max(errors), nan=1e300))
-
-
-def _has_hopper() -> bool:
-    return float(getattr(jax.devices()[0], "compute_capability", 0)) >= 9 and jax.__version_info__ >= (0, 12)

@@ -14,12 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax._src.pallas.mosaic_gpu import core, lowering
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, math, vector
+from jaxlib.mlir.dialects import arith, llvm, vector
 
 from jaxreturns.backends.kernels.plan import THREADS, WARP
 
@@ -138,12 +137,3 @@ def _write(memory: Any, place: Any, registers: list[Any]) -> None:
     address, stored, alignment = _locate(memory, place, len(registers))
     values = utils.vector_concat(registers)
     llvm.store(values if values.type == stored else arith.extui(stored, values), address, alignment=alignment)
-
-
-def _lower_expm1(_: Any, x: Any, **__: Any) -> Any:
-    return x._pointwise(math.expm1)
-
-
-# Continuous discounts need it, and Pallas has no rule of its own.
-_rules = lowering.mosaic_lowering_rules[plgpu.LoweringSemantics.Lane, core.PrimitiveSemantics.Warpgroup]
-_rules.setdefault(lax.expm1_p, _lower_expm1)
