@@ -44,7 +44,8 @@ def read_and_write(source, output):
     def tables():
         for batch in pq.ParquetFile(source, pre_buffer=False).iter_batches(1 << 19):
             reward = batch["reward"].cast(pa.float64())
-            yield pa.table([batch["episode"], np.arange(len(batch)), reward, reward, batch["done"]], list("abcde"))
+            columns = [batch["episode"], np.arange(len(batch)), reward, reward, batch["done"]]
+            yield pa.table(columns, ["episode", "step", "reward", "returns", "complete"])
 
     yield
     with drafting(output, [], force=True) as draft:

@@ -126,7 +126,8 @@ class _Job:
 
     def summarize(self, chunk: Chunk) -> tuple[float, float]:
         """Store each piece's spans. Returns the chunk's first and last gap in time, or NaN."""
-        steps, gaps = ChunkSteps(chunk), np.array([math.nan])
+        # A clock is checked on every row.
+        steps, gaps = ChunkSteps(chunk, only_linked="time" not in chunk.file.roles), np.array([math.nan])
         if "time" in steps.roles:
             if len(backwards := np.flatnonzero(steps.gaps < 0)):
                 raise Refusal(

@@ -22,6 +22,7 @@ from jaxreturns.files.readers.source import Source
 
 CHUNK_ROWS = 1 << 19
 CHUNK_BYTES = 1 << 25
+CHUNK_PIECES = 1 << 17
 
 TERMINATED, FLAGGED, START = 1, 2, 4
 """The bits of the column "flags"."""
@@ -69,14 +70,14 @@ class Chunk:
 
     def open_pieces(self) -> Any:
         """Its pieces in order of key, mapped for reading and writing."""
-        return np.load(f"{self.stem}.npy", mmap_mode="r+")
+        return np.memmap(f"{self.stem}.pieces", PIECE, "r+")
 
 
 def split(part: tuple[File, int], scratch: Path, chunk_rows: int) -> list[Chunk]:
     file, row = part
     chunks = []
     for table in _even_tables(file, row, chunk_rows):
-        chunks.append(_store(file, row, table, scratch))
+        chunks += _store(file, row, table, scratch)
         row += table.num_rows
     return chunks
 
@@ -104,7 +105,7 @@ def _even_tables(file: File, row: int, chunk_rows: int) -> Iterator[Any]:
                 held, rows, size = [], 0, 0
 
 
-def _store(file: File, first_row: int, table: Any, scratch: Path) -> Chunk:
+def _store(file: File, first_row: int, table: Any, scratch: Path) -> list[Chunk]:
     parsed = {}
     for role, name in file.roles.items():
         try:
@@ -118,6 +119,9 @@ def _store(file: File, first_row: int, table: Any, scratch: Path) -> Chunk:
         columns["whole"], columns["fraction"] = parsed["time"]
     ids = {role: parsed[role] for role in ("env", "episode") if role in parsed}
     order, lengths, labels = _group(ids, table.num_rows)
+    if len(lengths) > CHUNK_PIECES:
+        half = table.num_rows // 2
+        return _store(file, first_row, table[:half], scratch) + _store(file, first_row + half, table[half:], scratch)
     if order is not None:
         columns = {name: x[order] for name, x in columns.items()} | {"order": order}
 
@@ -141,8 +145,8 @@ def _store(file: File, first_row: int, table: Any, scratch: Path) -> Chunk:
     for part, data in (("rows", pa.table(columns)), ("labels", pa.table(labels))):
         with pa.ipc.new_file(f"{stem}.{part}", data.schema) as writer:
             writer.write_table(data.unify_dictionaries())
-    np.save(stem, pieces[np.argsort(pieces["key"][:, 0])])
-    return Chunk(file, first_row, stem, table.num_rows, len(pieces), types)
+    pieces.take(np.argsort(pieces["key"][:, 0])).tofile(f"{stem}.pieces")
+    return [Chunk(file, first_row, stem, table.num_rows, len(pieces), types)]
 
 
 def _parse(role: str, column: Any, decimal_comma: bool) -> Any:
@@ -197,6 +201,6 @@ def _group(ids: dict[str, Any], rows: int) -> tuple[np.ndarray | None, np.ndarra
 
 def _keys(labels: dict[str, Any], scope: int, pieces: int) -> np.ndarray:
     """128 bits of hash for each piece's ids, so that pieces can be matched without their text."""
-    names = zip([scope] * pieces, *(column.to_pylist() for column in labels.values()), strict=True)
-    digests = b"".join(hashlib.blake2b(repr(name).encode(), digest_size=16).digest() for name in names)
+    names = pc.binary_join_element_wise(pa.repeat(str(scope), pieces), *labels.values(), "\0").cast(pa.binary())
+    digests = b"".join([hashlib.blake2s(name, digest_size=16).digest() for name in names.to_pylist()])
     return np.frombuffer(digests, np.uint64).reshape(pieces, 2)

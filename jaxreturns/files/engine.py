@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from dask import threaded
 from dask.base import compute
 from dask.delayed import delayed
 from rich.console import Console
@@ -43,7 +44,7 @@ def start(cluster: str | None, workers: int | None, show_progress: bool) -> Iter
         raise Refusal(f"--workers is {workers} but must be at least 1.")
     console = Console(stderr=True)
     with contextlib.ExitStack() as stack:
-        scheduler: Any = "threads"
+        scheduler: Any = threaded.get
         if cluster is not None:
             from distributed import Client
 

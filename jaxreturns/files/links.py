@@ -8,33 +8,45 @@ from typing import Any
 import numpy as np
 
 from jaxreturns.estimators.linear import linear_recurrence
-from jaxreturns.files.chunks import Chunk
+from jaxreturns.files.chunks import PIECE, Chunk
 from jaxreturns.files.padded import call_padded
 
 PIECES_AT_ONCE = 1 << 17
 
+_OPAQUE = np.dtype((np.void, PIECE.itemsize))  # NumPy copies plain bytes far faster than fields.
+
 
 def link(chunks: Sequence[Chunk], join: Callable[[np.ndarray, np.ndarray], None]) -> None:
-    """Let `join` fill in all pieces, sorted by id and then by chunk, given which continue the one before.
+    """Let `join` fill in the pieces of ids that are in several chunks, sorted by id and then by chunk.
 
-    It sees one range of keys at a time, so memory does not grow with the number of episodes.
+    It is told which continue the one before. It sees one range of keys at a time, so memory does
+    not grow with the number of episodes.
     """
     ranges = math.ceil(sum(chunk.pieces for chunk in chunks) / PIECES_AT_ONCE)
     for number in range(ranges):
         bounds = [(edge << 64) // ranges for edge in (number, number + 1)]
-        shares, parts = [], []
-        for chunk in chunks:
-            stored = chunk.open_pieces()
-            shares.append(slice(*(bisect.bisect_left(stored["key"][:, 0], bound, key=int) for bound in bounds)))
-            parts.append(np.array(stored[shares[-1]]))
-        pieces = np.concatenate(parts)
-        order = np.lexsort(pieces["key"].T)
-        ordered = pieces[order]
-        join(ordered, np.append(False, (ordered["key"][1:] == ordered["key"][:-1]).all(axis=1))[: len(order)])
-        pieces[order] = ordered
-        stops = np.cumsum([len(part) for part in parts])
-        for chunk, share, joined in zip(chunks, shares, np.split(pieces, stops[:-1]), strict=True):
-            chunk.open_pieces()[share] = joined
+        places, keys = zip(*(_keys_within(chunk, bounds) for chunk in chunks), strict=True)
+        owners, keys = np.repeat(np.arange(len(chunks)), list(map(len, places))), np.concatenate(keys)
+        order = np.lexsort(keys.T)
+        continues = np.append(False, (keys[order[1:]] == keys[order[:-1]]).all(axis=1))[: len(order)]
+        shared = continues | np.roll(continues, -1)
+        owners, places = owners[order[shared]], np.concatenate(places)[order[shared]]
+
+        by_owner = np.argsort(owners, kind="stable")
+        shares = [own for own in np.split(by_owner, np.flatnonzero(np.diff(owners[by_owner])) + 1) if len(own)]
+        pieces = np.empty(len(places), _OPAQUE)
+        for own in shares:
+            pieces[own] = chunks[owners[own[0]]].open_pieces().view(_OPAQUE)[places[own]]
+        if shares:
+            join(pieces.view(PIECE), continues[shared])
+        for own in shares:
+            chunks[owners[own[0]]].open_pieces().view(_OPAQUE)[places[own]] = pieces[own]
+
+
+def _keys_within(chunk: Chunk, bounds: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    keys = np.asarray(chunk.open_pieces())["key"]
+    places = np.arange(*(bisect.bisect_left(keys[:, 0], bound, key=int) for bound in bounds))
+    return places, keys[places]
 
 
 def meet_neighbours(pieces: Any, continues: np.ndarray) -> None:

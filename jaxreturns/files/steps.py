@@ -11,10 +11,17 @@ from jaxreturns.files.chunks import FLAGGED, START, TERMINATED, Chunk
 class ChunkSteps:
     """Arrays here are in the order of the pieces. `in_input_order` undoes that."""
 
-    def __init__(self, chunk: Chunk) -> None:
+    def __init__(self, chunk: Chunk, only_linked: bool = False) -> None:
+        """With `only_linked`, it leaves out pieces whose id is in no other chunk, except the first."""
         self.chunk, self.table, self.roles = chunk, chunk.load("rows"), chunk.file.roles
         stored = chunk.open_pieces()
-        self.pieces: Any = np.array(stored)[np.argsort(stored["place"])]
+        self.stored_at = np.argsort(stored["place"])
+        if only_linked:
+            lengths = stored["length"][self.stored_at]
+            linked = (stored["before"]["present"] | stored["after"]["present"])[self.stored_at]
+            linked[0] = True
+            self.stored_at, self.table = self.stored_at[linked], self.table.filter(np.repeat(linked, lengths))
+        self.pieces: Any = np.asarray(stored).take(self.stored_at)
         self.lasts = np.cumsum(self.pieces["length"]) - 1
         self.firsts = self.lasts + 1 - self.pieces["length"]
 
@@ -80,7 +87,7 @@ class ChunkSteps:
 
     def next_values(self) -> np.ndarray:
         """The file's successor values, or else the next row's value. At an end its own stands in."""
-        values = np.zeros(self.chunk.rows)
+        values = np.zeros(self.table.num_rows)
         if "value" in self.roles:
             values = self.following("value")
             values[self.end_rows] = self["value"][self.end_rows]
@@ -118,7 +125,7 @@ class ChunkSteps:
 
     def save_pieces(self) -> None:
         stored = self.chunk.open_pieces()
-        stored[:] = self.pieces[stored["place"]]
+        stored[self.stored_at] = self.pieces
         stored.flush()
 
     def in_input_order(self, values: np.ndarray) -> np.ndarray:

@@ -52,13 +52,16 @@ def drafting(output: Path, inputs: Sequence[Path], force: bool) -> Iterator[Path
 
 
 def write_parquet(tables: Iterable[Any], schema: Any, path: Path) -> None:
-    # Dictionaries and compression cost most of the time and gain little on floats.
+    # Dictionaries and compression cost most of the time, and gain little on computed floats.
+    dense = ("returns", "advantages", "targets")
     whole = [field.name for field in schema if pa.types.is_integer(field.type)]
     text = [field.name for field in schema if is_text(field.type)]
     with pyarrow.parquet.ParquetWriter(
         path,
         schema,
         use_dictionary=text,  # pyright: ignore[reportArgumentType]
+        compression={name: "none" if name in dense else "snappy" for name in schema.names},  # pyright: ignore[reportArgumentType]
+        write_batch_size=1 << 14,
         column_encoding=dict.fromkeys(whole, "DELTA_BINARY_PACKED"),
         write_statistics=["episode"],  # pyright: ignore[reportArgumentType]
     ) as writer:
