@@ -116,7 +116,7 @@ def test_real_deepracer(annotate, real_data, clock, expected):
 @pytest.fixture
 def overwriting(tmp_path):
     """A command that takes a while to replace a file which must survive its failure."""
-    pytest.importorskip("jaxreturns.files")
+    pytest.importorskip("jaxreturns.files", exc_type=ImportError)
     np.savez(tmp_path / "in.npz", rewards=np.ones(1 << 20, np.float32))
     (tmp_path / "out.jsonl").write_text("old")
     yield [*COMMAND, "annotate", tmp_path / "in.npz", "-o", tmp_path / "out.jsonl", "--gamma", "0.9", "--force"]

@@ -34,7 +34,7 @@ def test_docs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     program = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     for package in re.findall(r"^import (torch|rlax|jaxreturns\.files)\b", program, re.MULTILINE):
-        pytest.importorskip(package)
+        pytest.importorskip(package, exc_type=ImportError)
     exec(compile(program, page.name, "exec"), {})
 
 

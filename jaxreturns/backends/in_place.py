@@ -29,7 +29,8 @@ class _Links(NamedTuple):
     packed: bool
 
     def map(self, function: Any) -> "_Links":
-        return _Links(*jax.tree.map(function, (self.gain, self.cut)), self.packed)
+        gain, cut = jax.tree.map(function, (self.gain, self.cut))
+        return _Links(gain, cut, self.packed)
 
     def step(self, offset: Array, following: Array) -> Array:
         if self.gain is None:

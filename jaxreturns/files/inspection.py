@@ -164,6 +164,6 @@ def _plot(found: Inspection, path: Path) -> None:
     figure = Figure(figsize=(4 * len(panels), 3), layout="constrained")
     for axes, (label, spread) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         margin = max(abs(spread.high), 1) * 1e-6
-        axes.hist(spread.sample, 30, (spread.low - margin, spread.high + margin))
+        axes.hist(spread.sample, 30, range=(spread.low - margin, spread.high + margin))
         axes.set(xlabel=label, ylabel="count" if len(spread.sample) == spread.size else "count in a random sample")
     figure.savefig(path, format=path.suffix[1:] or "png")

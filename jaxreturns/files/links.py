@@ -25,22 +25,23 @@ def link(chunks: Sequence[Chunk], join: Callable[[np.ndarray, np.ndarray], None]
     ranges = math.ceil(sum(chunk.pieces for chunk in chunks) / PIECES_AT_ONCE)
     for number in range(ranges):
         bounds = [(edge << 64) // ranges for edge in (number, number + 1)]
-        places, keys = zip(*(_keys_within(chunk, bounds) for chunk in chunks), strict=True)
-        owners, keys = np.repeat(np.arange(len(chunks)), list(map(len, places))), np.concatenate(keys)
+        found = [_keys_within(chunk, bounds) for chunk in chunks]
+        places, keys = np.concatenate([x for x, _ in found]), np.concatenate([x for _, x in found])
+        owners = np.repeat(np.arange(len(chunks)), [len(x) for x, _ in found])
         order = np.lexsort(keys.T)
         continues = np.append(False, (keys[order[1:]] == keys[order[:-1]]).all(axis=1))[: len(order)]
         shared = continues | np.roll(continues, -1)
-        owners, places = owners[order[shared]], np.concatenate(places)[order[shared]]
+        owners, places = owners[order[shared]], places[order[shared]]
 
         by_owner = np.argsort(owners, kind="stable")
         shares = [own for own in np.split(by_owner, np.flatnonzero(np.diff(owners[by_owner])) + 1) if len(own)]
         pieces = np.empty(len(places), _OPAQUE)
         for own in shares:
-            pieces[own] = chunks[owners[own[0]]].open_pieces().view(_OPAQUE)[places[own]]
+            pieces[own] = chunks[int(owners[own[0]])].open_pieces().view(_OPAQUE)[places[own]]
         if shares:
             join(pieces.view(PIECE), continues[shared])
         for own in shares:
-            chunks[owners[own[0]]].open_pieces().view(_OPAQUE)[places[own]] = pieces[own]
+            chunks[int(owners[own[0]])].open_pieces().view(_OPAQUE)[places[own]] = pieces[own]
 
 
 def _keys_within(chunk: Chunk, bounds: list[int]) -> tuple[np.ndarray, np.ndarray]:

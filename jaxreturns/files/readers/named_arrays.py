@@ -82,7 +82,7 @@ class Hdf5(Source):
         if not self.grouped:
             return super().locate(row)
         with h5py.File(self.path, "r") as file:
-            rewards: Iterator[Any] = (file.get(f"{group}/{self.rewards[0]}", ()) for group in self.groups)
+            rewards: Any = (file.get(f"{group}/{self.rewards[0]}", ()) for group in self.groups)
             starts = [0, *itertools.accumulate(map(len, rewards))]
         group = bisect.bisect_right(starts, row) - 1
         return f"{self.path}, group {self.groups[group]}, row {row - starts[group] + 1}"
