@@ -13,12 +13,12 @@ from jax import Array, lax
 
 from jaxreturns.recurrence import Gain, Span
 
-LANES = 8
-"""Trajectories solved side by side, so that the processor need not wait for each step's result."""
+LANES = 4
+"""Trajectories solved side by side, so that no step waits for the last. More would evict each other from the cache."""
 LONG = 1 << 14
-"""From this length, a few trajectories are cut into stretches that fill the lanes."""
-SHORT = 128
-"""Up to this length errors have no room to build up, and vectors of float32 are faster."""
+"""From this length, each of a few trajectories is cut into stretches that fill the lanes."""
+SHORT, VECTOR = 128, 8
+"""Up to this length errors have no room to build up, and from this width float32 is faster."""
 
 
 class _Links(NamedTuple):
@@ -40,27 +40,26 @@ class _Links(NamedTuple):
         elif following.dtype == jnp.float32:
             value = (self.gain < 0).astype(jnp.float32) * following + (offset + self.gain * following)
         else:
+            # Adds 1 to a negative gain. A comparison would become a branch that the processor cannot predict.
             gain = self.gain.astype(following.dtype)
-            value = offset + jnp.where(gain < 0, 1 + gain, gain) * following
+            value = offset + (gain - jnp.floor(gain * 2.0**-128)) * following
         return value if self.cut is None else jnp.where(self.cut, offset, value)
 
 
 def solve(span: Span, axis: int, reverse: bool) -> Array:
     shape = span.offset.shape
-    packed = span.gain is not None and span.gain.decay is not None
+    packed = span.gain is not None and span.gain.decay is not None and span.offset.dtype == jnp.float32
     gain = None if span.gain is None else _pack(span.gain) if packed else span.gain.factor
     y = _around_time(span.offset, shape, axis)
     links = _Links(gain, span.cut, packed).map(lambda x: _around_time(x, shape, axis))
-    few_and_long = y.shape[0] < LANES // 2 and y.shape[1] >= LONG and y.ndim == 2
+    few_and_long = len(y) < LANES and y.shape[1] >= LONG and y.ndim == 2
     with jax.enable_x64(True):
-        return (_solve_in_stretches if few_and_long else _solve)(y, links, reverse).reshape(shape)
+        return (_solve_in_stretches if few_and_long else _solve_in_lanes)(y, links, reverse).reshape(shape)
 
 
-def _solve(y: Array, links: _Links, reverse: bool) -> Array:
-    outer, length, *after = y.shape
-    inner = math.prod(after)
-    dtype = y.dtype if length <= SHORT and inner >= LANES else _widest(y)
-    lanes = max(1, LANES // inner)
+def _solve_in_lanes(y: Array, links: _Links, reverse: bool) -> Array:
+    outer, _, *after = y.shape
+    lanes = max(1, LANES // math.prod(after))
     tiles, left_over = divmod(outer, lanes)
 
     # Where they divide evenly, lanes lie far apart and each runs through memory without a jump.
@@ -69,27 +68,32 @@ def _solve(y: Array, links: _Links, reverse: bool) -> Array:
     def grouped(x: Array) -> Array:
         return x[None] if len(x) == 1 else x.reshape(groups, -1, *x.shape[1:])
 
-    y, links = grouped(y), links.map(grouped)
-
-    def solve_tile(y: Array, first: Array | int, width: int) -> Array:
-        def step(done: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            following, y = state
-            corner = _unsigned(0, first, _place(done, length, reverse), 0)[: y.ndim]
-
-            def read(x: Array) -> Array:
-                return lax.dynamic_slice(x, corner, (len(x), min(width, x.shape[1]), 1, *x.shape[3:]))
-
-            value = links.map(read).step(read(y).astype(dtype), following)
-            return value, lax.dynamic_update_slice(y, value.astype(y.dtype), corner)
-
-        return lax.fori_loop(0, length, step, (jnp.zeros_like(y, dtype, shape=(groups, width, 1, *after)), y))[1]
-
-    if left_over:
-        y = solve_tile(y, tiles * lanes, left_over)
-    if tiles:
+    def solve_tile(done: Array, y: Array) -> Array:
         width = lanes // groups
-        y = lax.fori_loop(0, tiles, lambda done, y: solve_tile(y, _place(done, tiles, reverse) * width, width), y)
-    return y.reshape(outer, length, *after)
+        return _solve_tile(y, links, reverse, _place(done, tiles, reverse) * width, width)
+
+    y, links = grouped(y), links.map(grouped)
+    if left_over:
+        y = _solve_tile(y, links, reverse, tiles * lanes, left_over)
+    return lax.fori_loop(0, tiles, solve_tile, y) if tiles else y
+
+
+def _solve_tile(y: Array, links: _Links, reverse: bool, first: Array | int, width: int) -> Array:
+    """`y` is (groups, trajectories, time, ...). Solve `width` trajectories of each group, from the `first`."""
+    groups, _, length, *after = y.shape
+    dtype = y.dtype if length <= SHORT and math.prod(after) >= VECTOR else _widest(y)
+
+    def step(done: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        following, y = state
+        corner = _unsigned(0, first, _place(done, length, reverse), 0)[: y.ndim]
+
+        def read(x: Array) -> Array:
+            return lax.dynamic_slice(x, corner, (len(x), min(width, x.shape[1]), 1, *x.shape[3:]))
+
+        value = links.map(read).step(read(y).astype(dtype), following)
+        return value, lax.dynamic_update_slice(y, value.astype(y.dtype), corner)
+
+    return lax.fori_loop(0, length, step, (jnp.zeros_like(y, dtype, shape=(groups, width, 1, *after)), y))[1]
 
 
 def _solve_in_stretches(y: Array, links: _Links, reverse: bool) -> Array:
@@ -100,27 +104,29 @@ def _solve_in_stretches(y: Array, links: _Links, reverse: bool) -> Array:
 
     def split(x: Array) -> Array:
         if x.size == 1:
-            return x
-        return jnp.pad(jnp.broadcast_to(x, (outer, length)), ((0, 0), edges)).reshape(-1, size)
+            return x[None]
+        return jnp.pad(jnp.broadcast_to(x, (outer, length)), ((0, 0), edges)).reshape(-1, 1, size)
 
     links = links.map(split)
-    y = _solve(split(y), links, reverse)
+    y = _solve_tile(split(y), links, reverse, 0, 1)
     faded = jnp.finfo(y.dtype).tiny if jnp.issubdtype(y.dtype, jnp.floating) else 1
+
+    def read(x: Array, stretch: Array, row: Array | int) -> Array:
+        return lax.dynamic_slice(x, _unsigned(stretch, 0, row), (1, 1, 1))
 
     def mend(done: Array, y: Array) -> Array:
         stretch = done // (LANES - 1) * LANES + _place(done % (LANES - 1) + 1, LANES, reverse)
 
         def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             rows, reaching, y = state
-            corner = _unsigned(stretch, _place(rows, size, reverse))
-            row = links.map(lambda x: lax.dynamic_slice(x, corner, (1, 1)))
-            reaching = row.step(jnp.zeros_like(reaching), reaching)
-            mended = lax.dynamic_slice(y, corner, (1, 1)) + reaching
-            return rows + 1, reaching, lax.dynamic_update_slice(y, mended.astype(y.dtype), corner)
+            row = _place(rows, size, reverse)
+            reaching = links.map(lambda x: read(x, stretch, row)).step(jnp.zeros_like(reaching), reaching)
+            mended = (read(y, stretch, row) + reaching).astype(y.dtype)
+            return rows + 1, reaching, lax.dynamic_update_slice(y, mended, _unsigned(stretch, 0, row))
 
-        beyond = _unsigned(stretch + 1, 0) if reverse else _unsigned(stretch - 1, size - 1)
-        start = (jnp.int32(0), lax.dynamic_slice(y, beyond, (1, 1)).astype(_widest(y)), y)
-        return lax.while_loop(lambda state: (state[0] < size) & ~(jnp.abs(state[1][0, 0]) < faded), step, start)[2]
+        beyond = read(y, stretch + 1, 0) if reverse else read(y, stretch - 1, size - 1)
+        start = (jnp.int32(0), beyond.astype(_widest(y)), y)
+        return lax.while_loop(lambda state: (state[0] < size) & ~(jnp.abs(state[1].squeeze()) < faded), step, start)[2]
 
     y = lax.fori_loop(0, outer * (LANES - 1), mend, y)
     return y.reshape(outer, -1)[:, edges[0] : edges[0] + length]

@@ -72,7 +72,8 @@ class ChunkSteps:
         previous = np.roll(self.gaps, 1)
         first, before = self.pieces["first"], self.pieces["before"]
         across = (first["whole"] - before["whole"]) + (first["fraction"] - before["fraction"])
-        previous[self.firsts] = np.where(self.continued, across, np.nan)
+        # A negative gap is refused by the earlier chunk, which knows its row.
+        previous[self.firsts] = np.where(self.continued, across.clip(0), np.nan)
         durations = np.where(self.ends, previous, self.gaps)
         unknown = np.flatnonzero(np.isnan(durations))
         if len(unknown):
