@@ -50,10 +50,16 @@ def _fold(windows: list[Window], mask: Array | None, reach: int, axis: int, solv
     spans, lasts = zip(*windows, strict=True)
     if reach < 1:
         return list(lasts)
-    shape, step = lasts[0].shape, 1
-    if mask is not None:
-        numbers = jnp.broadcast_to(row_numbers(shape, axis), shape)
-        step = shift(solve(Span(keep_where(mask, numbers), cut=mask)), 1, axis)
+    shape = lasts[0].shape
+
+    def at_next_kept_row(x: Array) -> Array:
+        return shift(solve(Span(keep_where(mask, jnp.broadcast_to(x, shape)), cut=mask)), 1, axis)
+
+    if mask is not None and reach < UNROLLED:
+        # A few sweeps are faster than the gathers that doubling needs under a mask.
+        for _ in range(reach):
+            lasts = [span.apply(at_next_kept_row(last)) for span, last in zip(spans, lasts, strict=True)]
+        return list(lasts)
 
     def ahead(x: Array, jump: Jump) -> Array:
         """What lies beyond the last row is never used, as that row is a cut."""
@@ -69,7 +75,7 @@ def _fold(windows: list[Window], mask: Array | None, reach: int, axis: int, solv
         return joined, jump + further if mask is None else ahead(further, jump)
 
     # Read the binary digits of `reach` from the top: each doubles the window, and a 1 adds a row.
-    whole = one = (spans, step)
+    whole = one = (spans, 1 if mask is None else at_next_kept_row(row_numbers(shape, axis)))
     top = reach.bit_length() - 2
     if reach < UNROLLED:
         for place in range(top, -1, -1):
