@@ -56,7 +56,7 @@ class ChunkSteps:
 
     @functools.cached_property
     def rewards(self) -> np.ndarray:
-        return self["reward"].astype(np.float64, copy=False)
+        return self.table["reward"].cast("float64").to_numpy()  # Arrow aligns it, so JAX need not copy it.
 
     @functools.cached_property
     def gaps(self) -> np.ndarray:

@@ -52,14 +52,16 @@ def drafting(output: Path, inputs: Sequence[Path], force: bool) -> Iterator[Path
 
 
 def write_parquet(tables: Iterable[Any], schema: Any, path: Path) -> None:
-    # Dictionaries and compression cost most of the time, and gain little on computed floats.
-    dense = ("returns", "advantages", "targets")
+    # Compression would cost most of the time, and gains little on floats. Rewards often take few values,
+    # so they get a dictionary, with a limit at which it soon gives up on those that do not.
+    dense = ("reward", "returns", "advantages", "targets")
     whole = [field.name for field in schema if pa.types.is_integer(field.type)]
     text = [field.name for field in schema if is_text(field.type)]
     with pyarrow.parquet.ParquetWriter(
         path,
         schema,
-        use_dictionary=text,  # pyright: ignore[reportArgumentType]
+        use_dictionary=["reward", *text],  # pyright: ignore[reportArgumentType]
+        dictionary_pagesize_limit=1 << 14,
         compression={name: "none" if name in dense else "snappy" for name in schema.names},  # pyright: ignore[reportArgumentType]
         write_batch_size=1 << 14,
         column_encoding=dict.fromkeys(whole, "DELTA_BINARY_PACKED"),

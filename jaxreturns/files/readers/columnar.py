@@ -1,5 +1,6 @@
 """Parquet and Arrow files."""
 
+import abc
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -35,8 +36,9 @@ class Columnar(Source):
             table = table[:-1] if following is None else table
             yield table.append_column(GROUP, pa.repeat(int(self.path.parent.name), table.num_rows))
 
+    @abc.abstractmethod
     def batches(self, names: list[str], first_row: int, rows: int) -> Iterator[Any]:
-        raise NotImplementedError
+        """As `read`, but record batches of stored columns."""
 
 
 class Parquet(Columnar):
