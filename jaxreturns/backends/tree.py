@@ -28,9 +28,9 @@ def _solve(span: Span, axis: int, reverse: bool, block: int) -> Array:
         y = jnp.expand_dims(next_row(starts, None, axis, reverse), axis + 1)
 
     values = [y := row.apply(y) for row in rows]
-    if blocks.offset.shape[axis] > 1:
+    if blocks.offset.shape[axis] > 1 or (span.gain is not None and span.gain.factor.ndim):
         # Stored before they are stacked, the rows share one pass. Otherwise each redoes those
-        # before it, which saves a launch and is cheap enough for a single block.
+        # before it, which saves a launch and is cheap enough for a single block with one gain.
         values = _stored(values)
     y = lax.concatenate(values[::-1] if reverse else values, axis + 1)
 
