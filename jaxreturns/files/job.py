@@ -56,7 +56,7 @@ class Job:
         if "time" in steps.roles:
             if len(backwards := np.flatnonzero(steps.gaps < 0)):
                 raise Refusal(
-                    f"{steps.locate(backwards[0])}, column {steps.roles['time']!r}: time runs backwards "
+                    f"{steps.locate(int(backwards[0]))}, column {steps.roles['time']!r}: time runs backwards "
                     "from this step to the next of its episode."
                 )
             gaps = steps.in_input_order(steps.gaps)
