@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax._src.core import Primitive  # jax.extend has it too, but takes longer to import than this package.
 from jax._src.dispatch import prim_requires_devices_during_lowering
-from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxreturns.backends import Site

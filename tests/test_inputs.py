@@ -150,7 +150,7 @@ def test_reference_has_the_same_signature(name):
 def test_importing_is_light_and_starts_no_backend():
     program = """
 import sys, jax, jaxreturns
-assert not {"torch", "pyarrow", "typer", "jax.experimental.pallas"} & set(sys.modules)
+assert not {"torch", "pyarrow", "typer", "jax.extend", "jax.experimental.pallas"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 2)  # JAX refuses this once a back end has started.
 """
     subprocess.run([sys.executable, "-c", program], check=True)
