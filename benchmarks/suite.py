@@ -1,6 +1,6 @@
 """Every estimator on every headline shape, in both layouts, beside every installed peer.
 
-It takes the options of `jaxreturns bench`, and about ten minutes on two cores.
+It takes the options of `jaxreturns bench`, and about five minutes on two cores.
 """
 
 import sys
