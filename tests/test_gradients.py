@@ -41,6 +41,11 @@ def test_last_value(x64, name):
     assert_gradients(name, arguments(name, rollout((7, 2), dtype=np.float64), bootstrap="last_value"), order=1)
 
 
+def test_a_masked_window_beyond_the_unrolling_limit(x64):
+    data = rollout((20, 2), ends=0.05, dtype=np.float64)
+    assert_gradients("n_step_returns", arguments("n_step_returns", data, n=10), order=1)
+
+
 @pytest.mark.parametrize("reverse", [True, False])
 def test_linear_recurrence(x64, reverse):
     data = rollout((2, 7), 1, ends=0.4, dtype=np.float64)

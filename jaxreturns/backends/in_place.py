@@ -40,7 +40,7 @@ class _Links(NamedTuple):
         elif following.dtype == jnp.float32:
             value = (self.gain < 0).astype(jnp.float32) * following + (offset + self.gain * following)
         else:
-            # Adds 1 to a negative gain. A comparison would become a branch that the processor cannot predict.
+            # Adds 1 to a negative gain, faster than `where` does: scaled, any other float32 has a floor of 0.
             gain = self.gain.astype(following.dtype)
             value = offset + (gain - jnp.floor(gain * 2.0**-128)) * following
         return value if self.cut is None else jnp.where(self.cut, offset, value)
