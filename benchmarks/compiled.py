@@ -24,7 +24,7 @@ import jax.numpy as jnp
 from jax.experimental import topologies
 
 import jaxreturns as jr
-from jaxreturns.backends.kernels.plan import make_plan
+from jaxreturns._src.backends.gpu.plan import make_plan
 
 # An H100 SXM, as XLA's GpuTargetConfigProto in text form.
 H100 = f"""

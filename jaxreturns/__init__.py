@@ -18,9 +18,15 @@ The successor's value V' comes from one of these:
 """
 
 from jaxreturns import adapters, reference
-from jaxreturns.backends.choice import choose_backend
-from jaxreturns.baselines import group_advantages, normalize
-from jaxreturns.continuous import (
+from jaxreturns._src.backends.choice import choose_backend
+from jaxreturns._src.estimators.linear import linear_recurrence
+from jaxreturns._src.estimators.n_step import n_step_returns, n_step_transitions
+from jaxreturns._src.estimators.off_policy import retrace, vtrace
+from jaxreturns._src.estimators.on_policy import discounted_returns, gae, lambda_returns
+from jaxreturns._src.estimators.totals import episode_totals
+from jaxreturns._src.helpers.baselines import group_advantages, normalize
+from jaxreturns._src.helpers.diagnosis import check_rollout
+from jaxreturns._src.helpers.horizons import (
     ContinuousDiscount,
     continuous_discount,
     discount_factor,
@@ -30,12 +36,6 @@ from jaxreturns.continuous import (
     intervals,
     rate_for_horizon,
 )
-from jaxreturns.episodes import episode_totals
-from jaxreturns.estimators.linear import linear_recurrence
-from jaxreturns.estimators.n_step import n_step_returns, n_step_transitions
-from jaxreturns.estimators.off_policy import retrace, vtrace
-from jaxreturns.estimators.on_policy import discounted_returns, gae, lambda_returns
-from jaxreturns.report import check_rollout
 from jaxreturns.types import Advantages, EpisodeTotals, NStep, Running
 
 __version__ = "0.1.0"

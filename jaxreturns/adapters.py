@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreturns import arrays
-from jaxreturns.arrays import Refusal, as_array, as_flags, names_refusals
-from jaxreturns.recurrence import keep_where, next_row, row_numbers
-from jaxreturns.sharding import sharded_like
+from jaxreturns._src.call import arrays
+from jaxreturns._src.call.arrays import Refusal, as_array, as_flags, names_refusals
+from jaxreturns._src.recurrence import keep_where, next_row, row_numbers
+from jaxreturns._src.transforms.sharding import sharded_like
 from jaxreturns.types import Data
 
 __all__ = ["ends_from_starts", "next_values", "place_scores", "reset_mask"]

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxreturns import inputs
-from jaxreturns.arrays import as_array, names_refusals
-from jaxreturns.continuous import ContinuousDiscount, Discount, geometric_return
+from jaxreturns._src.call import inputs
+from jaxreturns._src.call.arrays import as_array, names_refusals
+from jaxreturns._src.helpers.horizons import ContinuousDiscount, Discount, geometric_return
 from jaxreturns.types import Advantages, Data, EpisodeTotals, NStep, Running
 
 __all__ = [

@@ -7,7 +7,8 @@ import hypothesis
 import jax
 import pytest
 
-from jaxreturns import backends, dispatch
+from jaxreturns._src import backends
+from jaxreturns._src.call import dispatch
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -21,7 +22,7 @@ def backend(request):
     """Each back end's name. "tree" is "blocked" as accelerators run it, whatever the device here."""
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "tree":
-            patch.setattr(backends, "in_place", backends.tree)
+            patch.setattr(backends, "in_place", backends.blocked)
         if request.param == "kernel":
             interpret_on_cpus(patch)
         dispatch._compiled.cache_clear()
@@ -33,7 +34,7 @@ def interpret_on_cpus(patch):
     """Let the kernel run in interpret mode on a CPU. On a GPU it stays the real thing."""
     if obstacle := backends.kernel_obstacle("cuda"):
         pytest.skip(f"the kernel {obstacle}")
-    from jaxreturns.backends.kernels import interpreter, launches
+    from jaxreturns._src.backends.gpu import interpreter, launches
 
     on_a_card = backends.kernel
 

@@ -6,8 +6,8 @@ import pytest
 from rollouts import assert_close, rollout
 
 import jaxreturns as jr
-from jaxreturns import backends
-from jaxreturns.recurrence import Gain, Span
+from jaxreturns._src import backends
+from jaxreturns._src.recurrence import Gain, Span
 
 HORIZONS = [(0.1, 1e-3, 100_000), (0.01, 1e-3, 1_000_000), (0.01, 1e-4, 4_000_000), (0, 1e-3, 1_000_000)]
 
@@ -32,7 +32,7 @@ def test_long_horizons(rate, dt, steps, kind):
     assert_close(tree_solve(Span(rewards, Gain(np.float32(gamma), np.float32(1 - gamma))), 0, True), expected)
 
 
-tree_solve = jax.jit(backends.tree.solve, static_argnums=(1, 2))
+tree_solve = jax.jit(backends.blocked.solve, static_argnums=(1, 2))
 
 
 def test_an_n_step_window_is_not_a_difference_of_long_sums():

@@ -9,9 +9,9 @@ import pytest
 from rollouts import RECURRENCES, arguments, assert_close, assert_matches_reference, rollout
 
 import jaxreturns as jr
-from jaxreturns import backends
-from jaxreturns.backends import kernel
-from jaxreturns.backends.kernels import plan
+from jaxreturns._src import backends
+from jaxreturns._src.backends import kernel
+from jaxreturns._src.backends.gpu import plan
 
 on_the_kernel = pytest.mark.parametrize("backend", ["kernel"], indirect=True)
 
@@ -137,7 +137,7 @@ def test_an_older_card_or_jax_is_refused(monkeypatch):
 
 @pytest.fixture
 def interpreter(backend):
-    from jaxreturns.backends.kernels.interpreter import Interpreter
+    from jaxreturns._src.backends.gpu.interpreter import Interpreter
 
     with jax.default_device(jax.devices("cpu")[0]):
         yield Interpreter()

@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.progress import track
 
 import jaxreturns
-from jaxreturns.backends import kernel_obstacle
+from jaxreturns._src.backends import kernel_obstacle
 from jaxreturns.bench.cases import Arrays, Case, Contender, on_device
 
 TOLERANCE = 1e-4

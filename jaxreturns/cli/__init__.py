@@ -5,10 +5,10 @@ import sys
 
 import typer
 
+from jaxreturns._src.extras import MissingExtra
 from jaxreturns.cli.bench import bench
 from jaxreturns.cli.files import annotate, inspect
 from jaxreturns.cli.horizon import horizon
-from jaxreturns.extras import MissingExtra
 
 app = typer.Typer(
     help="Discounted returns and advantages for batched rollouts.",

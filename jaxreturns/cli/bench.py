@@ -7,8 +7,8 @@ from typing import Annotated
 
 from typer import Option
 
-from jaxreturns.arrays import Refusal, names_refusals, require_choice
-from jaxreturns.extras import require_extra
+from jaxreturns._src.call.arrays import Refusal, names_refusals, require_choice
+from jaxreturns._src.extras import require_extra
 
 
 @names_refusals

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from jaxreturns import continuous
-from jaxreturns.arrays import Refusal, names_refusals
+from jaxreturns._src.call.arrays import Refusal, names_refusals
+from jaxreturns._src.helpers import horizons as continuous
 
 DEFAULT_EPSILON = 1 / math.e
 

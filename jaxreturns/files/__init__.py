@@ -1,6 +1,6 @@
 """Returns and advantages for stores of rollouts, in bounded memory. Needs the `files` extra."""
 
-from jaxreturns.extras import require_extra
+from jaxreturns._src.extras import require_extra
 
 require_extra("files", "Reading rollout files", "pyarrow", "h5py", "dask")
 

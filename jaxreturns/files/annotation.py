@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from jaxreturns import inputs as rules
-from jaxreturns.arrays import Refusal, names_refusals
-from jaxreturns.continuous import RewardKind, Rule, continuous_discount
+from jaxreturns._src.call import inputs as rules
+from jaxreturns._src.call.arrays import Refusal, names_refusals
+from jaxreturns._src.helpers.horizons import RewardKind, Rule, continuous_discount
 from jaxreturns.files import engine, links, store, writers
 from jaxreturns.files.chunks import CHUNK_ROWS
 from jaxreturns.files.columns import Wanted, named_columns

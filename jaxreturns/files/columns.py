@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from jaxreturns.arrays import Refusal
+from jaxreturns._src.call.arrays import Refusal
 
 USUAL_NAMES = {
     "reward": "reward rewards rew next_reward",

@@ -12,7 +12,7 @@ from dask.delayed import delayed
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
-from jaxreturns.arrays import Refusal
+from jaxreturns._src.call.arrays import Refusal
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreturns.arrays import names_refusals
-from jaxreturns.extras import require_extra
+from jaxreturns._src.call.arrays import names_refusals
+from jaxreturns._src.extras import require_extra
 from jaxreturns.files import engine, links, store, writers
 from jaxreturns.files.chunks import CHUNK_ROWS, FLAGGED, Chunk
 from jaxreturns.files.columns import Wanted, named_columns

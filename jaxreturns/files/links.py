@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreturns.estimators.linear import linear_recurrence
+from jaxreturns._src.estimators.linear import linear_recurrence
 from jaxreturns.files.chunks import PIECE, Chunk
 from jaxreturns.files.padded import call_padded
 

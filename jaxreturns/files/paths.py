@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from jaxreturns.arrays import Refusal
+from jaxreturns._src.call.arrays import Refusal
 
 PathLike = str | os.PathLike[str]
 

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxreturns.arrays import Refusal
+from jaxreturns._src.call.arrays import Refusal
 from jaxreturns.files import links
 from jaxreturns.files.chunks import Chunk, File, split
 from jaxreturns.files.columns import Wanted, recognise

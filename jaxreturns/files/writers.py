@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-from jaxreturns.arrays import Refusal
+from jaxreturns._src.call.arrays import Refusal
 from jaxreturns.files.cells import is_text, pc
 
 Writer = Callable[[Iterable[Any], Any, Path], None]

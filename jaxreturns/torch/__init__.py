@@ -5,7 +5,7 @@ Results are on the inputs' device, and `stop_gradient=False` joins autograd.
 
 import os
 
-from jaxreturns.extras import require_extra
+from jaxreturns._src.extras import require_extra
 
 require_extra("torch", "jaxreturns.torch", "torch")
 # Left alone, JAX takes three quarters of a GPU's memory when it starts.

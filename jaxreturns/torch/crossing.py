@@ -12,7 +12,7 @@ import numpy as np
 import torch  # pyright: ignore[reportMissingImports]
 from jax import tree_util
 
-from jaxreturns.extras import install_command
+from jaxreturns._src.extras import install_command
 
 
 @tree_util.register_dataclass

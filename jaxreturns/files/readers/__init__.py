@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from jaxreturns.arrays import Refusal
+from jaxreturns._src.call.arrays import Refusal
 from jaxreturns.files.readers.columnar import Arrow, Parquet
 from jaxreturns.files.readers.named_arrays import Hdf5, Npz
 from jaxreturns.files.readers.source import Source

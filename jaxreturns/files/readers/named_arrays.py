@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 import pyarrow as pa
 
-from jaxreturns.arrays import Refusal
+from jaxreturns._src.call.arrays import Refusal
 from jaxreturns.files.columns import Wanted
 from jaxreturns.files.paths import natural_order
 from jaxreturns.files.readers.source import GROUP, Source, from_numpy

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.csv
 
-from jaxreturns.arrays import Refusal
+from jaxreturns._src.call.arrays import Refusal
 from jaxreturns.files.cells import pc
 from jaxreturns.files.columns import Wanted
 from jaxreturns.files.readers.source import Source

@@ -2,9 +2,9 @@
 
 from jax import Array
 
-from jaxreturns.dispatch import estimate
-from jaxreturns.recurrence import Gain
-from jaxreturns.steps import Steps
+from jaxreturns._src.call.dispatch import estimate
+from jaxreturns._src.convention import Steps
+from jaxreturns._src.recurrence import Gain
 from jaxreturns.types import Backend, Data
 
 

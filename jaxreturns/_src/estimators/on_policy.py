@@ -2,10 +2,10 @@
 
 from jax import Array
 
-from jaxreturns.continuous import Discount
-from jaxreturns.dispatch import estimate
-from jaxreturns.recurrence import keep_where, zero_where
-from jaxreturns.steps import Steps
+from jaxreturns._src.call.dispatch import estimate
+from jaxreturns._src.convention import Steps
+from jaxreturns._src.helpers.horizons import Discount
+from jaxreturns._src.recurrence import keep_where, zero_where
 from jaxreturns.types import Advantages, Backend, Data
 
 

@@ -17,8 +17,8 @@ from jax import Array, lax, pallas
 from jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call import reset_gpu_interpret_mode_state
 from jax.pallas import mosaic_gpu as plgpu
 
-from jaxreturns.backends.kernels.machine import SHARED, Body, Machine, Ref
-from jaxreturns.backends.kernels.plan import THREADS
+from jaxreturns._src.backends.gpu.machine import SHARED, Body, Machine, Ref
+from jaxreturns._src.backends.gpu.plan import THREADS
 
 _QUICKLY: Any = {"xla_backend_optimization_level": 0}
 _one_at_a_time = threading.Lock()  # The interpreter's memory is global.

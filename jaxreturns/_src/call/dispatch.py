@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreturns import arrays, inputs
-from jaxreturns.arrays import Refusal
-from jaxreturns.inputs import Inputs
-from jaxreturns.recurrence import Gain, keep_where
-from jaxreturns.sharding import sharded_like
-from jaxreturns.steps import Steps
-from jaxreturns.sweep import ArraySweep
+from jaxreturns._src.call import arrays, inputs
+from jaxreturns._src.call.arrays import Refusal
+from jaxreturns._src.call.inputs import Inputs
+from jaxreturns._src.convention import Steps
+from jaxreturns._src.recurrence import Gain, keep_where
+from jaxreturns._src.transforms.sharding import sharded_like
+from jaxreturns._src.transforms.sweep import ArraySweep
 from jaxreturns.types import Backend
 
 Rule = Callable[..., Any]

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreturns import arrays
-from jaxreturns.arrays import Refusal
-from jaxreturns.continuous import ContinuousDiscount, require_durations
+from jaxreturns._src.call import arrays
+from jaxreturns._src.call.arrays import Refusal
+from jaxreturns._src.helpers.horizons import ContinuousDiscount, require_durations
 
 Inputs = dict[str, Any]
 

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreturns.arrays import is_set, working_dtype
-from jaxreturns.continuous import ContinuousDiscount
-from jaxreturns.inputs import CLIPS, DISCOUNTS, FLAGS, Inputs
-from jaxreturns.recurrence import Gain, Span, Sweep, either, keep_where, zero_where
+from jaxreturns._src.call.arrays import is_set, working_dtype
+from jaxreturns._src.call.inputs import CLIPS, DISCOUNTS, FLAGS, Inputs
+from jaxreturns._src.helpers.horizons import ContinuousDiscount
+from jaxreturns._src.recurrence import Gain, Span, Sweep, either, keep_where, zero_where
 
 
 class Rows:

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreturns import arrays, inputs
-from jaxreturns.arrays import Refusal, names_refusals
-from jaxreturns.inputs import Inputs
-from jaxreturns.recurrence import keep_where, zero_where
-from jaxreturns.sharding import sharded_like
-from jaxreturns.steps import Steps
-from jaxreturns.sweep import ArraySweep
+from jaxreturns._src.call import arrays, inputs
+from jaxreturns._src.call.arrays import Refusal, names_refusals
+from jaxreturns._src.call.inputs import Inputs
+from jaxreturns._src.convention import Steps
+from jaxreturns._src.recurrence import keep_where, zero_where
+from jaxreturns._src.transforms.sharding import sharded_like
+from jaxreturns._src.transforms.sweep import ArraySweep
 from jaxreturns.types import Data, EpisodeTotals, Running
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jaxreturns.backends import Site, scan, tree
-from jaxreturns.recurrence import Span, full_shape, next_row, starting_from
+from jaxreturns._src.backends import Site, blocked, scan
+from jaxreturns._src.recurrence import Span, full_shape, next_row, starting_from
 
 Local = Callable[[Sequence[Array], Site], list[Array]]
 
@@ -19,7 +19,7 @@ Local = Callable[[Sequence[Array], Site], list[Array]]
 def value_after_shard(span: Span, initial: Array | None, site: Site, reverse: bool) -> Array:
     """The recurrence's value just beyond this device's rows, from one summary a shard and trajectory."""
     assert site.time_shards is not None
-    summary = tree.summarize(span, site.axis, reverse)
+    summary = blocked.summarize(span, site.axis, reverse)
     summaries = jax.tree.map(lambda x: gather_shards(jnp.broadcast_to(x, summary.offset.shape), site), summary)
     starts = scan.solve(starting_from(summaries, initial, site.axis, reverse), site.axis, reverse)
     after = next_row(starts, initial, site.axis, reverse)

@@ -20,7 +20,7 @@ from jax.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from jaxreturns.backends.kernels.plan import THREADS, WARP
+from jaxreturns._src.backends.gpu.plan import THREADS, WARP
 
 Ref = Any
 Body = Callable[[Array, Sequence[Ref], Sequence[Ref], Ref], None]

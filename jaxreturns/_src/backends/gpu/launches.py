@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreturns.backends.kernels.machine import Machine, Ref
-from jaxreturns.backends.kernels.plan import Plan, make_plan
-from jaxreturns.backends.kernels.program import Program
-from jaxreturns.backends.kernels.tiles import Carry, TileSweep, value_before_chunk
-from jaxreturns.recurrence import Gain, Span, Sweep, full_shape
+from jaxreturns._src.backends.gpu.machine import Machine, Ref
+from jaxreturns._src.backends.gpu.plan import Plan, make_plan
+from jaxreturns._src.backends.gpu.program import Program
+from jaxreturns._src.backends.gpu.tiles import Carry, TileSweep, value_before_chunk
+from jaxreturns._src.recurrence import Gain, Span, Sweep, full_shape
 
 Rule = Callable[[Any, Sweep], Any]
 

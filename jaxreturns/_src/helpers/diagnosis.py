@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
-from jaxreturns import arrays, inputs
-from jaxreturns.arrays import Refusal, names_refusals
-from jaxreturns.continuous import ContinuousDiscount, Discount
+from jaxreturns._src.call import arrays, inputs
+from jaxreturns._src.call.arrays import Refusal, names_refusals
+from jaxreturns._src.helpers.horizons import ContinuousDiscount, Discount
 from jaxreturns.types import Data
 
 

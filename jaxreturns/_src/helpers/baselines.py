@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
 
-from jaxreturns import arrays
-from jaxreturns.arrays import Refusal, names_refusals
-from jaxreturns.recurrence import keep_where, zero_where
-from jaxreturns.sharding import sharded_like
+from jaxreturns._src.call import arrays
+from jaxreturns._src.call.arrays import Refusal, names_refusals
+from jaxreturns._src.recurrence import keep_where, zero_where
+from jaxreturns._src.transforms.sharding import sharded_like
 from jaxreturns.types import Data
 
 Baseline = Literal["mean", "leave_one_out"]

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreturns import backends
-from jaxreturns.backends import Site
-from jaxreturns.recurrence import Span, full_shape, keep_where, row_numbers, shift
-from jaxreturns.sharding import gather_shards
-from jaxreturns.sweep import ArraySweep
+from jaxreturns._src import backends
+from jaxreturns._src.backends import Site
+from jaxreturns._src.recurrence import Span, full_shape, keep_where, row_numbers, shift
+from jaxreturns._src.transforms.sharding import gather_shards
+from jaxreturns._src.transforms.sweep import ArraySweep
 
 Window = tuple[Span, Array]
 """What each row does inside a window, and what it is worth as the window's last. Every end is a cut."""

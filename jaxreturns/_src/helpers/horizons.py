@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
-from jaxreturns import arrays
-from jaxreturns.arrays import Refusal, names_refusals
-from jaxreturns.recurrence import Gain, keep_where
+from jaxreturns._src.call import arrays
+from jaxreturns._src.call.arrays import Refusal, names_refusals
+from jaxreturns._src.recurrence import Gain, keep_where
 from jaxreturns.types import Data
 
 RewardKind = Literal["rate", "amount"]

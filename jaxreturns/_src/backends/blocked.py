@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreturns.recurrence import Gain, Span, next_row
+from jaxreturns._src.recurrence import Gain, Span, next_row
 
 BLOCK = 32
 """Three levels reach 32,768 rows. A level is two launches, and longer blocks compile slowly."""

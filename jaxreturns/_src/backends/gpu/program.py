@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreturns.backends.kernels.machine import Machine, Ref
-from jaxreturns.backends.kernels.plan import THREADS, WARP, Plan
+from jaxreturns._src.backends.gpu.machine import Machine, Ref
+from jaxreturns._src.backends.gpu.plan import THREADS, WARP, Plan
 
 
 class Program:

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreturns import backends, recurrence
-from jaxreturns.backends import Site
-from jaxreturns.recurrence import Span, Sweep, full_shape, next_row, starting_from, zero_where
-from jaxreturns.sharding import value_after_shard
-from jaxreturns.staging import along_time
+from jaxreturns._src import backends, recurrence
+from jaxreturns._src.backends import Site
+from jaxreturns._src.recurrence import Span, Sweep, full_shape, next_row, starting_from, zero_where
+from jaxreturns._src.transforms.sharding import value_after_shard
+from jaxreturns._src.transforms.staging import along_time
 from jaxreturns.types import Backend
 
 Operands = TypeVar("Operands")

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreturns.recurrence import Span
+from jaxreturns._src.recurrence import Span
 
 
 def solve(span: Span, axis: int, reverse: bool) -> Array:

@@ -5,13 +5,13 @@ from typing import cast
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreturns.continuous import Discount
-from jaxreturns.dispatch import estimate
-from jaxreturns.recurrence import Span, keep_where, row_numbers, zero_where
-from jaxreturns.steps import Steps
-from jaxreturns.sweep import ArraySweep
+from jaxreturns._src.call.dispatch import estimate
+from jaxreturns._src.convention import Steps
+from jaxreturns._src.helpers.horizons import Discount
+from jaxreturns._src.recurrence import Span, keep_where, row_numbers, zero_where
+from jaxreturns._src.transforms.sweep import ArraySweep
+from jaxreturns._src.transforms.window import fold_windows
 from jaxreturns.types import Backend, Data, NStep
-from jaxreturns.window import fold_windows
 
 
 def n_step_returns(

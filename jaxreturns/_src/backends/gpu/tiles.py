@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreturns.backends.kernels.program import Program
-from jaxreturns.recurrence import Gain, Span, keep_where, zero_where
+from jaxreturns._src.backends.gpu.program import Program
+from jaxreturns._src.recurrence import Gain, Span, keep_where, zero_where
 
 # Each is traced once, however many rows it is applied to.
 _then, _apply = jax.jit(Span.then), jax.jit(Span.apply)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from jaxreturns.backends import in_place, scan, tree
-from jaxreturns.backends.choice import choose_backend
-from jaxreturns.extras import install_command
-from jaxreturns.recurrence import Span
+from jaxreturns._src.backends import blocked, in_place, scan
+from jaxreturns._src.backends.choice import choose_backend
+from jaxreturns._src.extras import install_command
+from jaxreturns._src.recurrence import Span
 from jaxreturns.types import Backend
 
 KERNEL_JAX = (0, 12, 2)
@@ -35,7 +35,7 @@ def solve(span: Span, site: Site, reverse: bool, backend: Backend) -> Array:
         backend = choose_backend(span.offset.shape, time_axis=site.axis, platform=site.platform)
     if backend == "kernel":
         return kernel(site).run(lambda span, sweep: sweep.solve(span)[0], span, site.axis, reverse)
-    solver = scan if backend == "scan" else in_place if site.platform == "cpu" else tree
+    solver = scan if backend == "scan" else in_place if site.platform == "cpu" else blocked
     return solver.solve(span, site.axis, reverse)
 
 
@@ -43,7 +43,7 @@ def kernel(site: Site) -> ModuleType:
     """The kernel back end, or an error that says why it cannot run here."""
     if obstacle := kernel_obstacle(site.platform, site.device):
         raise RuntimeError(f'backend="kernel" {obstacle}. Write backend="blocked", which runs anywhere.')
-    from jaxreturns.backends.kernels import launches
+    from jaxreturns._src.backends.gpu import launches
 
     return launches
 

@@ -11,9 +11,9 @@ from jax._src.core import Primitive  # jax.extend has it too, but takes longer t
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.interpreters import batching, mlir
 
-from jaxreturns.backends import Site
-from jaxreturns.recurrence import full_shape
-from jaxreturns.sharding import Local, partitioned
+from jaxreturns._src.backends import Site
+from jaxreturns._src.recurrence import full_shape
+from jaxreturns._src.transforms.sharding import Local, partitioned
 
 Operands = TypeVar("Operands")
 

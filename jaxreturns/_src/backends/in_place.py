@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreturns.recurrence import Gain, Span
+from jaxreturns._src.recurrence import Gain, Span
 
 LANES = 4
 """Trajectories solved side by side, so that no step waits for the last. More would evict each other from the cache."""

@@ -1,0 +1,1 @@
+"""What surrounds the estimators: baselines, horizons, timestamps and a look at the data."""

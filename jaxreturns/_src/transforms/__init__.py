@@ -1,0 +1,1 @@
+"""A routine under JAX's transformations: the primitive, its gradients, and sharding."""
