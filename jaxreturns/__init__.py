@@ -18,7 +18,8 @@ The successor's value V' comes from one of these:
 """
 
 from jaxreturns import adapters, reference
-from jaxreturns._src.backends.choice import choose_backend
+from jaxreturns._src.backends import choose_backend
+from jaxreturns._src.durations import ContinuousDiscount
 from jaxreturns._src.estimators.linear import linear_recurrence
 from jaxreturns._src.estimators.n_step import n_step_returns, n_step_transitions
 from jaxreturns._src.estimators.off_policy import retrace, vtrace
@@ -27,7 +28,6 @@ from jaxreturns._src.estimators.totals import episode_totals
 from jaxreturns._src.helpers.baselines import group_advantages, normalize
 from jaxreturns._src.helpers.diagnosis import check_rollout
 from jaxreturns._src.helpers.horizons import (
-    ContinuousDiscount,
     continuous_discount,
     discount_factor,
     discount_rate,

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreturns._src.call import arrays
+from jaxreturns._src.axes import next_row, row_numbers
+from jaxreturns._src.call import arrays, shapes
 from jaxreturns._src.call.arrays import Refusal, as_array, as_flags, names_refusals
-from jaxreturns._src.recurrence import keep_where, next_row, row_numbers
-from jaxreturns._src.transforms.sharding import sharded_like
+from jaxreturns._src.recurrence import keep_where
+from jaxreturns._src.transforms.partitioning import sharded_like
 from jaxreturns.types import Data
 
 __all__ = ["ends_from_starts", "next_values", "place_scores", "reset_mask"]
@@ -62,13 +63,13 @@ def next_values(
 
 def _next_values(axis: int, values: Array, last_value: Array, *finals: Array) -> Array:
     dtype = arrays.working_dtype((values, last_value, finals[1:]))
-    last_value = arrays.per_trajectory("last_value", last_value, values.shape, axis)
+    last_value = shapes.per_trajectory("last_value", last_value, values.shape, axis)
     shifted = next_row(values.astype(dtype), last_value.astype(dtype), axis, reverse=True)
     if not finals:
         return shifted
     truncated, final_values = finals
-    arrays.require_fit("truncated", truncated, "values", values.shape)
-    arrays.require_shape("final_values", final_values, "values", values.shape)
+    shapes.require_fit("truncated", truncated.shape, "values", values.shape)
+    shapes.require_shape("final_values", final_values.shape, "values", values.shape)
     return jnp.where(truncated, final_values.astype(dtype), shifted)
 
 
@@ -86,8 +87,8 @@ def reset_mask(terminated: Data, truncated: Data, *, previous_end: Data, time_ax
 
 
 def _reset_mask(axis: int, terminated: Array, truncated: Array, previous_end: Array) -> Array:
-    arrays.require_fit("truncated", truncated, "terminated", terminated.shape)
-    before = arrays.per_trajectory("previous_end", previous_end != 0, terminated.shape, axis)
+    shapes.require_fit("truncated", truncated.shape, "terminated", terminated.shape)
+    before = shapes.per_trajectory("previous_end", previous_end != 0, terminated.shape, axis)
     return ~next_row((terminated != 0) | (truncated != 0), before, axis, reverse=False)
 
 
@@ -104,7 +105,7 @@ def ends_from_starts(starts: Data, next_start: Data, *, time_axis: int | None = 
 
 
 def _ends_from_starts(axis: int, starts: Array, next_start: Array) -> Array:
-    after = arrays.per_trajectory("next_start", next_start != 0, starts.shape, axis)
+    after = shapes.per_trajectory("next_start", next_start != 0, starts.shape, axis)
     return next_row(starts != 0, after, axis, reverse=True)
 
 
@@ -119,7 +120,7 @@ def place_scores(scores: Data, mask: Data, *, time_axis: int | None = None) -> A
 
 
 def _place_scores(axis: int, mask: Array, scores: Array) -> Array:
-    scores = arrays.per_trajectory("scores", scores.astype(arrays.working_dtype(scores)), mask.shape, axis)
+    scores = shapes.per_trajectory("scores", scores.astype(arrays.working_dtype(scores)), mask.shape, axis)
     rows = row_numbers(mask.shape, axis)
     last = jnp.where(mask, rows, -1).max(axis, keepdims=True, initial=-1)
     return keep_where(rows == last, scores)
@@ -128,13 +129,13 @@ def _place_scores(axis: int, mask: Array, scores: Array) -> Array:
 def _run(adapter: Callable[..., Array], owner: str, time_axis: int | None, *operands: Any) -> Array:
     """Compile an adapter whose result has the shape and sharding of its first operand, called `owner`."""
     compiled = _compiled(adapter, owner, arrays.optional_integer("time_axis", time_axis))
-    return arrays.settled(compiled(*operands), operands)
+    return arrays.settled(compiled(*map(arrays.for_jax, operands)), operands)
 
 
 @functools.cache
 def _compiled(adapter: Callable[..., Array], owner: str, time_axis: int | None) -> Callable[..., Array]:
     def run(first: Array, *others: Array) -> Array:
-        axis = arrays.find_time_axis(owner, first.shape, time_axis)
+        axis = shapes.find_time_axis(owner, first.shape, time_axis)
         return sharded_like(first, functools.partial(adapter, axis))(first, *others)
 
     return jax.jit(run)

@@ -5,14 +5,16 @@ rest of the package, and no arithmetic.
 """
 
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxreturns._src.call import inputs
 from jaxreturns._src.call.arrays import as_array, names_refusals
-from jaxreturns._src.helpers.horizons import ContinuousDiscount, Discount, geometric_return
+from jaxreturns._src.call.estimator import Estimator
+from jaxreturns._src.durations import ContinuousDiscount, Discount
+from jaxreturns._src.estimators import linear, n_step, off_policy, on_policy, totals
+from jaxreturns._src.helpers.horizons import geometric_return
 from jaxreturns.types import Advantages, Data, EpisodeTotals, NStep, Running
 
 __all__ = [
@@ -37,9 +39,12 @@ _quietly = np.errstate(all="ignore")
 class _Rollout(types.SimpleNamespace):
     """A call's arguments by name, in float64, at full shape and with time first."""
 
-    def __init__(self, function: Callable[..., Any], arguments: dict[str, Any]) -> None:
-        data = {name: x for name, x in arguments.items() if name not in ("time_axis", "n", "reverse", "running")}
-        given, shape, self.axis = inputs.check(function, inputs.convert_all(data), arguments["time_axis"])
+    def __init__(self, estimator: Estimator, arguments: dict[str, Any]) -> None:
+        contract = estimator.contract
+        settings, given = contract.settings(arguments), contract.convert(arguments)
+        contract.require_ranges(given)
+        given, shape, self.axis = contract.check(given, settings.time_axis)
+        given.pop("running", None)
 
         def spread(x: Any) -> np.ndarray:
             return np.moveaxis(np.broadcast_to(np.asarray(x, np.float64), shape), self.axis, 0)
@@ -53,10 +58,10 @@ class _Rollout(types.SimpleNamespace):
                 if name == "gamma":
                     weights = _weights(dt, rate, x)
                 setattr(self, name, np.exp(-rate * dt))
-            elif name in inputs.PER_TRAJECTORY:
+            elif name in ("last_value", "initial"):
                 setattr(self, name, self.nothing + (np.squeeze(x, self.axis) if np.ndim(x) else x))
             else:
-                setattr(self, name, spread(x) != 0 if name in inputs.FLAGS else spread(x))
+                setattr(self, name, spread(x) != 0 if name in ("mask", "terminated", "truncated", "cut") else spread(x))
         self.flagged = self.terminated | self.truncated
         if "rewards" in given:
             self.rewards: Any = weights * self.rewards
@@ -106,7 +111,7 @@ def discounted_returns(
     time_axis: int | None = None,
 ) -> np.ndarray:
     """See `jaxreturns.discounted_returns`."""
-    r = _Rollout(discounted_returns, locals())
+    r = _Rollout(on_policy.DISCOUNTED_RETURNS, locals())
     returns, following = r.empty(), r.nothing
     for t, end, successor in r.backwards():
         returns[t] = r.backup(t, np.where(end, successor, following))
@@ -130,7 +135,7 @@ def gae(
     time_axis: int | None = None,
 ) -> Advantages:
     """See `jaxreturns.gae`."""
-    r = _Rollout(gae, locals())
+    r = _Rollout(on_policy.GAE, locals())
     advantages, following = r.empty(), r.nothing
     for t, end, successor in r.backwards():
         delta = r.backup(t, successor) - r.values[t]
@@ -155,7 +160,7 @@ def lambda_returns(
     time_axis: int | None = None,
 ) -> np.ndarray:
     """See `jaxreturns.lambda_returns`."""
-    r = _Rollout(lambda_returns, locals())
+    r = _Rollout(on_policy.LAMBDA_RETURNS, locals())
     returns, following = r.empty(), r.nothing
     for t, end, successor in r.backwards():
         returns[t] = r.backup(t, successor + np.where(end, 0, r.lam[t] * (following - successor)))
@@ -183,7 +188,7 @@ def vtrace(
     time_axis: int | None = None,
 ) -> Advantages:
     """See `jaxreturns.vtrace`."""
-    r = _Rollout(vtrace, locals())
+    r = _Rollout(off_policy.VTRACE, locals())
     advantages, corrections, following = r.empty(), r.empty(), r.nothing
     for t, end, successor in r.backwards():
         rho, delta = np.exp(r.log_ratios[t]), r.backup(t, successor) - r.values[t]
@@ -210,7 +215,7 @@ def retrace(
     time_axis: int | None = None,
 ) -> np.ndarray:
     """See `jaxreturns.retrace`."""
-    r = _Rollout(retrace, locals())
+    r = _Rollout(off_policy.RETRACE, locals())
     returns, correction = r.empty(), r.nothing
     for t, end, successor in r.backwards():
         returns[t] = r.backup(t, successor + np.where(end, 0, r.lam[t] * correction))
@@ -231,7 +236,7 @@ def _windows(r: _Rollout, n: int) -> tuple[np.ndarray, ...]:
 
     total, discount, steps, going = r.empty(), r.empty() + 1, r.empty(int), r.mask
     last = row = np.indices(r.mask.shape)[0]
-    for _ in range(min(inputs.window_length(n), r.length)):
+    for _ in range(min(n, r.length)):
         total = np.where(going, total + discount * at(row, r.rewards), total)
         discount = np.where(going, discount * at(row, r.gamma), discount)
         last, steps = np.where(going, row, last), steps + going
@@ -255,7 +260,7 @@ def n_step_returns(
     time_axis: int | None = None,
 ) -> np.ndarray:
     """See `jaxreturns.n_step_returns`."""
-    r = _Rollout(n_step_returns, locals())
+    r = _Rollout(n_step.N_STEP_RETURNS, locals())
     total, discount, _, _, successor = _windows(r, n)
     return r.result(total + discount * successor)
 
@@ -273,7 +278,7 @@ def n_step_transitions(
     time_axis: int | None = None,
 ) -> NStep:
     """See `jaxreturns.n_step_transitions`."""
-    r = _Rollout(n_step_transitions, locals())
+    r = _Rollout(n_step.N_STEP_TRANSITIONS, locals())
     return NStep(*map(r.result, _windows(r, n)[:4]))
 
 
@@ -290,7 +295,7 @@ def linear_recurrence(
     time_axis: int | None = None,
 ) -> np.ndarray:
     """See `jaxreturns.linear_recurrence`."""
-    r = _Rollout(linear_recurrence, locals())
+    r = _Rollout(linear.LINEAR_RECURRENCE, locals())
     results, y = r.empty(), r.initial
     for t in reversed(range(r.length)) if reverse else range(r.length):
         results[t] = r.b[t] + np.where(r.cut[t], 0, r.a[t] * y)
@@ -310,7 +315,7 @@ def episode_totals(
     time_axis: int | None = None,
 ) -> EpisodeTotals:
     """See `jaxreturns.episode_totals`."""
-    r = _Rollout(episode_totals, locals())
+    r = _Rollout(totals.EPISODE_TOTALS, locals())
     returns, lengths = r.empty(), r.empty(int)
     total, length = (r.nothing + np.asarray(part) for part in running or (0, 0))
     for t in range(r.length):

@@ -41,3 +41,7 @@ class EpisodeTotals(NamedTuple):
     returns: Array
     lengths: Array
     running: Running
+
+
+for _results in (Advantages, NStep, Running, EpisodeTotals):
+    jax.export.register_namedtuple_serialization(_results, serialized_name=f"jaxreturns.{_results.__name__}")

@@ -2,7 +2,7 @@
 
 from math import log, nan
 
-from jaxreturns._src.helpers import horizons as continuous_discount
+from jaxreturns import continuous_discount
 
 # name: (function, arguments, expected result or fields of it)
 CASES = {

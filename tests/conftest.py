@@ -1,6 +1,4 @@
-import functools
 import os
-import types
 from pathlib import Path
 
 import hypothesis
@@ -8,7 +6,8 @@ import jax
 import pytest
 
 from jaxreturns._src import backends
-from jaxreturns._src.call import dispatch
+from jaxreturns._src.backends import gpu
+from jaxreturns._src.backends.site import Site
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -17,35 +16,30 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="module", params=["scan", "blocked", "tree", "kernel"])
-def backend(request):
-    """Each back end's name. "tree" is "blocked" as accelerators run it, whatever the device here."""
-    with pytest.MonkeyPatch.context() as patch:
-        if request.param == "tree":
-            patch.setattr(backends, "in_place", backends.blocked)
-        if request.param == "kernel":
-            interpret_on_cpus(patch)
-        dispatch._compiled.cache_clear()
-        yield "blocked" if request.param == "tree" else request.param
-    dispatch._compiled.cache_clear()
-
-
-def interpret_on_cpus(patch):
-    """Let the kernel run in interpret mode on a CPU. On a GPU it stays the real thing."""
-    if obstacle := backends.kernel_obstacle("cuda"):
-        pytest.skip(f"the kernel {obstacle}")
+def interpret(routine, operands, site):
     from jaxreturns._src.backends.gpu import interpreter, launches
 
-    on_a_card = backends.kernel
+    can_call_back = site.time_shards is None and not jax.enable_x64.value
+    return launches.run(
+        routine, operands, site, interpreter.Interpreter() if can_call_back else interpreter.Unchecked()
+    )
 
-    def kernel(site):
-        if site.platform != "cpu":
-            return on_a_card(site)
-        can_call_back = site.time_shards is None and not jax.enable_x64.value
-        machine = interpreter.Interpreter() if can_call_back else interpreter.Unchecked()
-        return types.SimpleNamespace(run=functools.partial(launches.run, machine=machine))
 
-    patch.setattr(backends, "kernel", kernel)
+# Further names, for what a CPU would not otherwise run: the accelerators' forms, and the kernel always through XLA.
+on_a_card = backends.TABLE["kernel"]["any"]
+backends.TABLE |= {
+    "tree": {"any": backends.TABLE["blocked"]["any"]},
+    "ffi": backends.TABLE["kernel"],
+    "mosaic": {"cpu": backends.fused(interpret, on_a_card.longest_window), "any": on_a_card},
+}
+
+
+@pytest.fixture(scope="session", params=["scan", "blocked", "tree", "kernel", "ffi", "mosaic"])
+def backend(request):
+    """Each back end's name. "mosaic" is the GPU's kernel: on a CPU in interpret mode, and on a card the real thing."""
+    if request.param == "mosaic" and (obstacle := gpu.obstacle(Site(0, "cuda"))):
+        pytest.skip(f"the GPU kernel {obstacle}")
+    return request.param
 
 
 @pytest.fixture

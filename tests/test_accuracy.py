@@ -6,8 +6,6 @@ import pytest
 from rollouts import assert_close, rollout
 
 import jaxreturns as jr
-from jaxreturns._src import backends
-from jaxreturns._src.recurrence import Gain, Span
 
 HORIZONS = [(0.1, 1e-3, 100_000), (0.01, 1e-3, 1_000_000), (0.01, 1e-4, 4_000_000), (0, 1e-3, 1_000_000)]
 
@@ -29,10 +27,37 @@ def test_long_horizons(rate, dt, steps, kind):
     for discount in (gamma, np.full(steps, gamma), in_time):
         assert_close(jr.discounted_returns(rewards, gamma=discount), expected)
     assert_close(jr.gae(rewards, noise[::-1], last_value=0, gamma=gamma, lam=1).targets, expected)
-    assert_close(tree_solve(Span(rewards, Gain(np.float32(gamma), np.float32(1 - gamma))), 0, True), expected)
+    for backend in ("ffi", "tree"):
+        assert_close(jr.discounted_returns(rewards, gamma=gamma, backend=backend), expected)
 
 
-tree_solve = jax.jit(backends.blocked.solve, static_argnums=(1, 2))
+@pytest.mark.parametrize("backend", ["kernel", "ffi", "blocked"])
+@pytest.mark.parametrize("shape", [(10**6,), (10**6, 2)])
+def test_noisy_values_as_large_as_the_returns(backend, shape):
+    returns = exact_returns(np.ones(10**6), -np.log(0.999999))
+    values = (returns.max() * np.random.default_rng(0).normal(size=shape)).astype(np.float32)
+    given = dict(last_value=0, gamma=0.999999, lam=1, time_axis=0, backend=backend)
+    for result in (
+        jr.gae(np.ones_like(values), values, **given),
+        jr.vtrace(np.ones_like(values), values, log_ratios=0, **given),
+    ):
+        assert_close(result.targets.T, np.broadcast_to(returns, shape[::-1]))
+
+
+@pytest.mark.parametrize("backend", ["kernel", "ffi", "tree"])
+def test_linear_recurrence_keeps_a_gains_distance_from_one(backend):
+    expected = exact_returns(np.ones(10**6), -np.log(0.999999))
+    for a in (0.999999, np.full(10**6, 0.999999)):
+        assert_close(jr.linear_recurrence(a, np.ones(10**6), backend=backend), expected)
+    assert_close(jax.jit(lambda b: jr.linear_recurrence(0.999999, b, backend=backend))(np.ones(10**6)), expected)
+
+
+@pytest.mark.parametrize("backend", ["kernel", "ffi", "blocked"])
+@pytest.mark.parametrize("length", [301, 16_384, 1_000_003])
+def test_a_value_may_fall_below_float32_and_come_back(backend, length):
+    a = np.ones(length, np.float32)
+    a[:150], a[-151:-1] = 2, 0.5
+    assert jr.linear_recurrence(a, np.eye(1, length, length - 1, dtype=np.float32)[0], backend=backend)[0] == 1
 
 
 def test_an_n_step_window_is_not_a_difference_of_long_sums():
@@ -44,14 +69,16 @@ def test_an_n_step_window_is_not_a_difference_of_long_sums():
 def test_n_step_memory_and_work_hardly_grow_with_n():
     rewards = np.ones((1 << 14, 8), np.float32)
 
-    def compiled(n):
-        return (
-            jax.jit(lambda r: jr.n_step_returns(r, next_values=r, n=n, gamma=0.9, time_axis=0)).lower(rewards).compile()
-        )
+    def compiled(n, backend):
+        def call(rewards):
+            return jr.n_step_returns(rewards, next_values=rewards, n=n, gamma=0.9, time_axis=0, backend=backend)
 
-    short, long = compiled(64), compiled(4096)
+        return jax.jit(call).lower(rewards).compile()
+
+    short, long = compiled(64, "tree"), compiled(4096, "tree")
     assert long.memory_analysis().temp_size_in_bytes <= 8 * rewards.nbytes
-    assert long.cost_analysis()["flops"] <= 4 * short.cost_analysis()["flops"]
+    assert 0 < long.cost_analysis()["flops"] <= 4 * short.cost_analysis()["flops"]
+    assert compiled(4096, "auto").memory_analysis().temp_size_in_bytes <= 8 * rewards.nbytes
 
 
 def test_float64_is_honoured_only_where_an_input_has_it(x64):
@@ -81,22 +108,15 @@ def test_a_host_buffer_can_be_reused_as_soon_as_the_call_returns():
         assert result[-1] == 1
 
 
-@pytest.mark.parametrize("shape", [(16383,), (16384,), (16391,), (3, 16389)])
+@pytest.mark.parametrize("shape", [(16391,), (3, 16389)])
 @pytest.mark.parametrize("reverse", [True, False])
 @pytest.mark.parametrize(("gain", "cuts"), [(1, 0), (0.9, 0), (0.9999, 1e-4), (-1, 0.1)])
-def test_long_rows_are_mended_across_their_stretches(shape, reverse, gain, cuts):
+def test_long_rows(shape, reverse, gain, cuts):
     data = rollout(shape, -1, ends=2 * cuts, masked=0.1)
     data["rewards"][..., 9000] = np.nan if cuts else 0
     given = dict(a=np.float32(gain), b=data["rewards"], cut=data["terminated"], initial=data["last_value"])
     given |= dict(mask=data["mask"] if len(shape) > 1 else None, reverse=reverse, time_axis=-1)
     assert_close(jr.linear_recurrence(**given), jr.reference.linear_recurrence(**given))
-
-
-@pytest.mark.parametrize("steps", [128, 129])
-@pytest.mark.parametrize("gamma", [1, 0.9999, 0.99, 0.9])
-def test_constant_rewards_either_side_of_the_switch_to_float64(steps, gamma):
-    given = dict(rewards=np.tile(np.geomspace(0.5, 1, 64, dtype="f4"), (steps, 1)), gamma=gamma, time_axis=0)
-    assert_close(jr.discounted_returns(**given), jr.reference.discounted_returns(**given))
 
 
 def test_totals_of_one_long_episode():

@@ -79,7 +79,7 @@ def test_per_step_discounts(backend, name, kind):
     if kind == "in time":
         gamma = jr.continuous_discount(3 * gamma, rate=0.4, reward_kind="rate", rule="hold")
         lam = jr.continuous_discount(lam, half_life=0.7)
-    data = rollout((11, 3)) | {"truncated": random.random((1, 3)) < 0.4, "max_rho": 2, "max_c": 1.5, "max_pg_rho": 0.7}
+    data = rollout((11, 3)) | {"truncated": random.random((11, 1)) < 0.4, "max_rho": 2, "max_c": 1.5, "max_pg_rho": 0.7}
     assert_matches_reference(name, arguments(name, data, gamma=gamma, lam=lam), backend)
 
 
@@ -157,6 +157,31 @@ def test_gradient_is_the_recurrence_run_the_other_way(backend):
     assert_close(jax.jit(jax.grad(loss))(data["rewards"]), expected)
 
 
+@pytest.mark.parametrize("time_axis", [0, 1])
+def test_every_gradient_agrees_with_a_plain_scan(backend, time_axis):
+    data = rollout((9, 11), time_axis)
+    floats = {key: data[key] for key in ("rewards", "values", "last_value")} | {"gamma": np.float32(0.9)}
+    mask, terminated = (np.moveaxis(data[key], time_axis, 0) for key in ("mask", "terminated"))
+
+    def ours(floats):
+        given = arguments("gae", data | floats, bootstrap="last_value")
+        return (jr.gae(**given, stop_gradient=False, backend=backend).advantages ** 2).sum()
+
+    def plain(floats):
+        def step(carry, row):
+            reward, value, kept, ended = row
+            advantage, next_value = (jnp.where(ended, 0, x) for x in carry)
+            own = reward + floats["gamma"] * (next_value + 0.8 * advantage) - value
+            return (jnp.where(kept, own, advantage), jnp.where(kept, value, next_value)), jnp.where(kept, own, 0)
+
+        rows = [jnp.moveaxis(floats[key], time_axis, 0) for key in ("rewards", "values")]
+        start = (0 * floats["last_value"], floats["last_value"])
+        return (jax.lax.scan(step, start, (*rows, mask, terminated), reverse=True)[1] ** 2).sum()
+
+    assert_close(jax.jit(jax.grad(ours))(floats), jax.jit(jax.grad(plain))(floats))
+    assert_close(*(jax.jit(lambda x, f=f: jax.jvp(f, (x,), (x,)))(floats) for f in (ours, plain)))
+
+
 @pytest.mark.parametrize("name", ["gae", "n_step_returns"])
 @pytest.mark.parametrize("batch_axis", [0, 1])
 def test_under_vmap(backend, name, batch_axis):
@@ -194,13 +219,14 @@ def test_new_hyperparameters_compile_nothing(backend):
     with counting_compilations() as later:
         for value in (0.7, 1, 0, np.float32(0.3), np.float64(0.2), np.array(0.1)):
             call(value)
-    assert first
+    assert first or backend == "kernel"  # On a CPU, XLA has no part in that.
     assert not later
 
 
+@pytest.mark.parametrize("backend", ["scan", "tree", "kernel"])
 @pytest.mark.parametrize("n", [2, 8, 9, 14, 23])
 @pytest.mark.parametrize("without", [(), ("mask",), ("mask", "terminated", "truncated")])
-def test_windows_either_side_of_the_unrolling_limit(n, without):
+def test_windows_either_side_of_the_unrolling_limit(backend, n, without):
     gamma = np.random.default_rng(0).uniform(0.8, 1, (30, 1)).astype("f4") if n % 2 else 0.9
     given = arguments("n_step_transitions", rollout((30, 3), ends=0.05), without=without, n=n, gamma=gamma)
-    assert_matches_reference("n_step_transitions", given)
+    assert_matches_reference("n_step_transitions", given, backend)

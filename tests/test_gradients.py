@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.test_util import check_grads
-from rollouts import ESTIMATORS, arguments, assert_close, rollout
+from rollouts import ESTIMATORS, arguments, assert_close, rollout, split
 
 import jaxreturns as jr
 
@@ -38,12 +38,46 @@ def test_every_float_input_to_second_order(x64, name):
 
 @pytest.mark.parametrize("name", ["discounted_returns", "gae", "lambda_returns"])
 def test_last_value(x64, name):
-    assert_gradients(name, arguments(name, rollout((7, 2), dtype=np.float64), bootstrap="last_value"), order=1)
+    assert_gradients(name, arguments(name, rollout((7, 2), dtype=np.float64), bootstrap="last_value"))
 
 
-def test_a_masked_window_beyond_the_unrolling_limit(x64):
-    data = rollout((20, 2), ends=0.05, dtype=np.float64)
-    assert_gradients("n_step_returns", arguments("n_step_returns", data, n=10), order=1)
+@pytest.mark.parametrize("n", [10, 19])
+@pytest.mark.parametrize("without", [(), ("mask",)])
+def test_windows_either_side_of_the_limit_of_shifts(x64, n, without):
+    data = rollout((40, 2), ends=0.03, dtype=np.float64)
+    assert_gradients("n_step_returns", arguments("n_step_returns", data, without=without, n=n), order=1)
+
+
+def test_episode_totals_and_what_was_running(x64):
+    given = arguments("episode_totals", rollout((7, 3), ends=0.3, dtype=np.float64), without=["rewards"])
+
+    def totals(rewards, before):
+        result = jr.episode_totals(rewards, **given, running=jr.Running(before, 0))
+        return result.returns**2, result.running.returns**2
+
+    check_grads(jax.jit(totals), (np.random.default_rng(0).normal(size=(7, 3)), np.ones(3)), 2)
+
+
+def test_linear_transpose():
+    given = arguments("lambda_returns", rollout((9, 2)), without=["rewards", "next_values"], stop_gradient=False)
+    ones = np.ones((9, 2), np.float32)
+
+    def returns(next_values):
+        return jr.lambda_returns(0 * ones, next_values=next_values, **given)
+
+    assert_close(jax.linear_transpose(returns, ones)(ones), jax.vjp(returns, ones)[1](ones))
+
+
+def test_a_gradient_is_one_pass_each_way_and_stores_nothing_between():
+    arrays, rest = split(arguments("gae", rollout((64, 64)), bootstrap="last_value", without=["mask"]))
+
+    def pull_back(values, cotangent):
+        results, back = jax.vjp(lambda x: jr.gae(**(arrays | {"values": x}), **rest, stop_gradient=False)[0], values)
+        return results, back(cotangent)
+
+    compiled = jax.jit(pull_back).lower(arrays["values"], arrays["values"]).compile()
+    assert compiled.as_text().count('custom_call_target="jaxreturns_kernel') == 2
+    assert compiled.memory_analysis().temp_size_in_bytes < arrays["values"].nbytes
 
 
 @pytest.mark.parametrize("reverse", [True, False])
@@ -85,8 +119,3 @@ def test_baselines(x64):
     check_grads(lambda x: jr.normalize(x, mask=mask), (x,), 2)
     check_grads(lambda x: jr.group_advantages(x, groups=mask, baseline="leave_one_out"), (x,), 2)
     np.testing.assert_array_equal(jax.grad(lambda x: jr.normalize(x)[0])(np.ones(3)), 0)
-
-
-def test_a_long_window(x64):
-    data = rollout((20,), dtype=np.float64, ends=0)
-    assert_gradients("n_step_returns", arguments("n_step_returns", data, n=11), order=1)

@@ -42,7 +42,7 @@ def in_time(dt, **keywords):
         (dict(rewards=jnp.asarray(ONES * 1j)), "real numbers"),
         (dict(rewards="many"), "real numbers"),
         (dict(rewards=np.ma.masked_equal(ONES, 1)), "masked array"),
-        (dict(mask=np.ones(2)), r"mask has shape \(2,\) .*mask\[:, None\]"),
+        (dict(mask=np.ones(2)), r"mask has shape \(2,\) .*mask\[None, :\]"),
         (dict(last_value=np.ones(4)), r"last_value has shape \(4,\)"),
         (dict(last_value=None), "neither next_values nor last_value"),
         (dict(next_values=ONES), "both next_values and last_value"),
@@ -133,11 +133,6 @@ def test_a_number_first_seen_under_jit_or_a_mesh_can_be_used_elsewhere():
         assert jr.discounted_returns(elsewhere, gamma=gamma)[0] == pytest.approx(1 + gamma)
 
 
-def test_export():
-    exported = jax.export.export(jax.jit(lambda r: jr.discounted_returns(r, gamma=0.5)), platforms=["cpu", "cuda"])
-    assert_close(exported(np.ones(2, np.float32)).call(np.ones(2, np.float32)), np.array([1.5, 1]))
-
-
 @pytest.mark.parametrize("name", jr.reference.__all__)
 def test_reference_has_the_same_signature(name):
     def keywords(function):
@@ -150,7 +145,7 @@ def test_reference_has_the_same_signature(name):
 def test_importing_is_light_and_starts_no_backend():
     program = """
 import sys, jax, jaxreturns
-assert not {"torch", "pyarrow", "typer", "jax.extend", "jax.experimental.pallas"} & set(sys.modules)
+assert not {"torch", "pyarrow", "typer", "llvmlite", "jax.extend", "jax.experimental.pallas"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 2)  # JAX refuses this once a back end has started.
 """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -90,9 +90,23 @@ def test_inside_shard_map(backend):
     assert_close(jax.jit(call)(arrays), jr.reference.gae(**given))
 
 
+def test_eager_shard_map_with_a_new_number_and_a_gradient_for_all_shards():
+    rewards, spec = rollout((5, 8))["rewards"], SPECS["batch"]
+
+    def returns(rewards, gamma=0.4321):
+        return jr.discounted_returns(rewards, gamma=gamma, time_axis=0, stop_gradient=False)
+
+    got = jax.shard_map(returns, mesh=make_mesh(), in_specs=spec, out_specs=spec)(rewards)
+    assert_close(got, jr.reference.discounted_returns(rewards, gamma=0.4321, time_axis=0))
+    mapped = jax.shard_map(returns, mesh=make_mesh(), in_specs=(spec, P()), out_specs=spec)
+    gradients = [jax.jit(jax.grad(lambda *x, f=f: f(*x).sum(), (0, 1)))(rewards, 0.5) for f in (mapped, returns)]
+    assert_close(*gradients)
+
+
+@pytest.mark.parametrize("n", [11, 19])
 @pytest.mark.parametrize("without", [(), ("mask",)])
-def test_window_longer_than_a_shard(without):
-    given = arguments("n_step_transitions", rollout((32, 2), ends=0.05, masked=0.5), without=without, n=11)
+def test_window_longer_than_a_shard(without, n):
+    given = arguments("n_step_transitions", rollout((32, 2), ends=0.05, masked=0.5), without=without, n=n)
     arrays, rest = split(given)
     got = jr.n_step_transitions(**place(arrays, make_mesh(), SPECS["time"]), **rest)
     assert_close(got, jr.reference.n_step_transitions(**given))

@@ -42,7 +42,19 @@ def calls(data):
     ]
 
 
-def test_every_function_gives_jax_results_padded_or_not(monkeypatch):
+def test_every_function_gives_jax_results():
+    for name, given in calls(rollout((3, 37), 1)):
+        find = operator.attrgetter(name)
+        assert_same(find(jt)(**tensors(given)), find(jr)(**given))
+
+
+@pytest.fixture
+def as_on_a_card(monkeypatch):
+    """CPU tensors take the way of CUDA tensors: through XLA, padded to few lengths."""
+    monkeypatch.setattr("jaxreturns._src.backends.cpu.NAMES", ())
+
+
+def test_every_function_gives_jax_results_padded_or_not(monkeypatch, as_on_a_card):
     for exact_lengths, steps in ((0, 37), (10**6, 38)):
         monkeypatch.setattr("jaxreturns.torch.lengths.EXACT_LENGTHS", exact_lengths)
         for name, given in calls(rollout((3, steps), 1)):
@@ -50,20 +62,66 @@ def test_every_function_gives_jax_results_padded_or_not(monkeypatch):
             assert_same(find(jt)(**tensors(given)), find(jr)(**given))
 
 
-def test_two_hundred_lengths_compile_few_times():
+def sweep_lengths(count, device, **settings):
+    for steps in np.random.default_rng(0).choice(np.arange(2, 20_000), count, replace=False):
+        ones = torch.ones(2, steps, device=device, requires_grad="stop_gradient" in settings)
+        result = jt.gae(ones, 0 * ones, last_value=0, mask=ones > 0, gamma=1, lam=1, time_axis=1, **settings)
+        assert result.targets.shape == (2, steps)
+        assert result.targets[1, 0] == steps
+        if ones.requires_grad:
+            result.targets.sum().backward()
+            assert ones.grad[1, -1] == steps
+
+
+def test_two_hundred_lengths_compile_few_times(as_on_a_card):
     with counting_compilations() as compilations:
-        for steps in np.random.default_rng(0).choice(np.arange(2, 20_000), 200, replace=False):
-            ones = torch.ones(2, steps, device=DEVICE)
-            result = jt.gae(ones, 0 * ones, last_value=0, mask=ones > 0, gamma=1, lam=1, time_axis=1)
-            assert result.targets.shape == (2, steps)
-            assert result.targets[1, 0] == steps
+        sweep_lengths(200, DEVICE)
     assert 0 < len(compilations) <= 20
 
 
-def test_padding_hides_no_wrong_shape(monkeypatch):
+@pytest.mark.parametrize("settings", [{}, {"stop_gradient": False}])
+def test_cpu_tensors_and_their_gradients_compile_nothing_for_a_new_length(settings):
+    sweep_lengths(1, "cpu", **settings)
+    with counting_compilations() as compilations:
+        sweep_lengths(20, "cpu", **settings)
+    assert compilations == []
+
+
+def test_padding_hides_no_wrong_shape(monkeypatch, as_on_a_card):
     monkeypatch.setattr("jaxreturns.torch.lengths.EXACT_LENGTHS", 0)
     with pytest.raises(ValueError, match=r"values has shape \(64,\) but rewards has \(63,\)"):
         jt.gae(torch.ones(63), torch.ones(64), last_value=0, gamma=1, lam=1)
+
+
+def test_a_data_loaders_workers_compute_new_shapes():
+    program = """
+import torch, jaxreturns.torch as jt
+def first_return(steps):
+    return jt.discounted_returns(torch.ones(steps, 512), gamma=1, time_axis=0)[0, 0].item()
+assert first_return(1000) == 1000
+loader = torch.utils.data.DataLoader(
+    [1001, 2002], batch_size=None, collate_fn=first_return, num_workers=2, multiprocessing_context="fork", timeout=60
+)
+assert list(loader) == [1001, 2002]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+
+
+def test_a_result_may_be_edited_in_place():
+    rate = torch.tensor(0.5, requires_grad=True)
+    jt.discount_factor(rate, torch.ones(64)).mul_(3).sum().backward()
+    assert rate.grad.item() == pytest.approx(-3 * 64 * np.exp(-0.5))
+
+
+def test_forward_mode():
+    with torch.autograd.forward_ad.dual_level():
+        rewards = torch.autograd.forward_ad.make_dual(torch.zeros(3), torch.ones(3))
+        returns = jt.discounted_returns(rewards, gamma=0.5, stop_gradient=False)
+        assert torch.autograd.forward_ad.unpack_dual(returns).tangent.tolist() == [1.75, 1.5, 1]
+
+
+def test_a_lazily_negated_tensor_keeps_its_sign():
+    assert jt.discounted_returns(torch.tensor([1j, 2j]).conj().imag, gamma=0.5).tolist() == [-2, -2]
 
 
 def test_dtypes_and_strides():
@@ -84,7 +142,8 @@ def test_crossing_copies_nothing():
 
 
 @pytest.mark.parametrize("exact_lengths", [0, 10**6])
-def test_autograd(monkeypatch, exact_lengths):
+@pytest.mark.parametrize("backend", ["auto", "blocked"])
+def test_autograd(monkeypatch, exact_lengths, backend):
     monkeypatch.setattr("jaxreturns.torch.lengths.EXACT_LENGTHS", exact_lengths)
     torch.manual_seed(0)
     steps = 4 if exact_lengths else 5
@@ -94,8 +153,9 @@ def test_autograd(monkeypatch, exact_lengths):
 
     def call(rewards, values, dt, rate, stop_gradient=False):
         gamma = jt.continuous_discount(dt, rate=rate, reward_kind="rate", rule="hold")
-        gae = jt.gae(rewards, values, last_value=1, gamma=gamma, lam=0.9, stop_gradient=stop_gradient)
-        return *gae, jt.n_step_transitions(rewards, n=2, gamma=gamma, stop_gradient=stop_gradient).rewards
+        shared = dict(gamma=gamma, stop_gradient=stop_gradient, backend=backend)
+        gae = jt.gae(rewards, values, last_value=1, lam=0.9, **shared)
+        return *gae, jt.n_step_transitions(rewards, n=2, **shared).rewards
 
     assert torch.autograd.gradcheck(call, inputs)
     assert not any(x.requires_grad for x in call(*inputs, stop_gradient=True))

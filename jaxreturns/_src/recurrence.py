@@ -5,37 +5,53 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Protocol
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
-from jax.typing import ArrayLike
+from jax import Array
+from jax.typing import DTypeLike
+
+SHORT_WINDOW = 16
+"""Windows of up to so many rows can be built from shifts, one a row."""
 
 
 def zero_where(condition: Array | None, x: Array) -> Array:
     """Drop entries by selecting, as multiplying by 0 would keep a NaN."""
-    return x if condition is None else jnp.where(condition, jnp.zeros_like(x), x)
+    return x if condition is None else jnp.where(condition, x.dtype.type(0), x)
 
 
 def keep_where(condition: Array | None, x: Array, otherwise: float = 0) -> Array:
-    return x if condition is None else jnp.where(condition, x, jnp.full_like(x, otherwise))
+    return x if condition is None else jnp.where(condition, x, x.dtype.type(otherwise))
 
 
 def either(a: Array | None, b: Array | None) -> Array | None:
-    return b if a is None else a if b is None else a | b
+    if a is None or b is None:
+        return b if a is None else a
+    return a | b
 
 
-class Gain(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Gain:
     """A multiplier that keeps its precision near 1 as well as near 0.
 
     In float32, 0.999999 is 1% off in its distance from 1, and so is the horizon it stands for.
-    `decay` holds that distance, `1 - factor`, by itself. It is `None` where `factor` is exact.
+    `decay` holds that distance, `1 - factor`, by itself. It is `None` where `factor` is exact enough.
     """
 
     factor: Array
     decay: Array | None = None
+    at_most_one: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Products of such gains need no guard against overflow."""
+
+    @property
+    def is_wide(self) -> bool:
+        """float64 has digits to spare, and needs none of the care below."""
+        return self.factor.dtype == jnp.float64
 
     @property
     def shortfall(self) -> Array:
@@ -51,14 +67,30 @@ class Gain(NamedTuple):
         return keep_where(near_one, y), jnp.where(near_one, -self.shortfall, self.factor) * y
 
     def times(self, other: Gain) -> Gain:
-        factor = self.factor * other.factor
+        factor, at_most_one = self.factor * other.factor, self.at_most_one and other.at_most_one
+        if self.is_wide:
+            return Gain(factor, None, at_most_one)
         decay = jnp.where(self.near_one, self.shortfall + self.factor * other.shortfall, 1 - factor)
-        return Gain(jnp.where(jnp.abs(decay) < 0.5, 1 - decay, factor), decay)
+        return Gain(jnp.where(jnp.abs(decay) < 0.5, 1 - decay, factor), decay, at_most_one)
+
+    def capped(self) -> Gain:
+        """A product of gains above 1 may overflow where the values do not, and inf * 0 is NaN."""
+        if self.at_most_one:
+            return self
+        largest = float(jnp.finfo(self.factor.dtype).max)
+        factor = jnp.where(self.factor > largest, largest, self.factor)
+        return Gain(jnp.where(factor < -largest, -largest, factor), self.decay)
 
     def only_where(self, kept: Array | None) -> Gain:
         """This gain on kept rows, and 1 on the others."""
         decay = None if self.decay is None else keep_where(kept, self.decay)
-        return Gain(keep_where(kept, self.factor, 1), decay)
+        return Gain(keep_where(kept, self.factor, 1), decay, self.at_most_one)
+
+    def astype(self, dtype: DTypeLike) -> Gain:
+        gain = jax.tree.map(lambda x: x.astype(dtype), self)
+        if gain.is_wide and gain.decay is not None:
+            return Gain(jnp.where(gain.near_one, 1 - gain.decay, gain.factor), None, self.at_most_one)
+        return gain
 
 
 class Span(NamedTuple):
@@ -71,76 +103,74 @@ class Span(NamedTuple):
     gain: Gain | None = None
     cut: Array | None = None
 
-    def apply(self, y: Array) -> Array:
+    def step(self, y: Array) -> Array:
         """The value at the start of the span, given the value after it."""
-        y = zero_where(self.cut, y)
         if self.gain is None:
-            return self.offset + y
-        whole, rest = self.gain.parts(y)
-        joined = whole + (self.offset + rest)
+            joined = self.offset + y
+        elif self.gain.is_wide:
+            joined = self.offset + self.gain.factor * y
+        else:
+            whole, rest = self.gain.parts(y)
+            joined = whole + (self.offset + rest)
         return joined if self.cut is None else jnp.where(self.cut, self.offset, joined)
+
+    def apply(self, y: Array) -> Array:
+        """`step` for code that may be differentiated: a NaN beyond a cut stays out of the gradient too."""
+        return self.step(zero_where(self.cut, y))
 
     def then(self, later: Span) -> Span:
         """The summary of this span and the one that follows it. Both have the same parts."""
         gain = None
         if self.gain is not None and later.gain is not None:
-            factor, decay = self.gain.times(later.gain)
-            # A product of gains above 1 may overflow where the values do not, and inf * 0 is NaN.
-            largest = float(jnp.finfo(factor.dtype).max)
-            gain = Gain(jnp.clip(factor, -largest, largest), decay)
-        return Span(self.apply(later.offset), gain, either(self.cut, later.cut))
+            gain = self.gain.times(later.gain).capped()
+        return Span(self.step(later.offset), gain, either(self.cut, later.cut))
 
 
-class Sweep(Protocol):
-    """The only ways in which an estimator's rule looks beyond its own row.
+class Window(NamedTuple):
+    """What each row does inside a window, and what it is worth as the window's last. Every end is a cut."""
+
+    span: Span
+    last: Array
+
+
+class Sweep(abc.ABC):
+    """The only ways in which a rule looks beyond its own row. A back end supplies the first two methods.
 
     "Next" is the row that is solved just before: `t + 1`, or `t - 1` in a forward sweep.
-    `initial` stands after the last row, and `None` means 0.
+    `initial` stands after the last row, and `None` means 0. It is made from per-trajectory operands only.
     """
 
+    reverse: bool
+    length: int | Array
+    wide: bool = False
+    """Whether rules work in float64, whatever the dtype of their results."""
+
+    @abc.abstractmethod
     def solve(self, span: Span, initial: Array | None = None) -> tuple[Array, Array]:
         """The recurrence's value at each row, and at the next row."""
-        ...
 
-    def shift(self, x: Array, initial: Array | None = None) -> Array:
-        """`x` at the next row."""
-        ...
+    @abc.abstractmethod
+    def row_number(self) -> Array:
+        """`t`, in int32."""
 
     def last_row(self) -> Array:
         """True on the row that has no next."""
-        ...
+        return self.row_number() == (self.length - 1 if self.reverse else 0)
 
+    def shift(self, x: Array, initial: Array | None = None, among: Array | None = None) -> Array:
+        """`x` at the next row, or at the next of the rows `among`."""
+        cut = jnp.ones((), bool) if among is None else among
+        return self.solve(Span(keep_where(among, x), cut=cut), initial)[1]
 
-def full_shape(operands: Any) -> tuple[int, ...]:
-    """The shape that every array in a pytree broadcasts to."""
-    return np.broadcast_shapes(*(x.shape for x in jax.tree.leaves(operands)))
+    def window(self, windows: Sequence[Window], mask: Array | None, n: int) -> list[Array]:
+        """For each row, the spans of `n - 1` kept rows from it onwards, applied to the worth of the `n`th."""
+        results = []
+        for span, worth in windows:
+            for _ in range(n - 1):
+                worth = span.apply(self.shift(worth, among=mask))
+            results.append(worth)
+        return results
 
-
-def shift(x: Array, by: int, axis: int, fill: ArrayLike = 0) -> Array:
-    """`x[t + by]` at each `t`, and `fill` beyond the edge. What is constant in time stays as it is."""
-    if x.ndim == 0 or x.shape[axis] == 1:
+    def spread(self, x: Array) -> Array:
+        """`x` with an entry of its own for each row in hand."""
         return x
-    padding = [(-by, by, 0) if dimension == axis else (0, 0, 0) for dimension in range(x.ndim)]
-    return lax.pad(x, jnp.asarray(fill, x.dtype), padding)
-
-
-def row_numbers(shape: tuple[int, ...], axis: int) -> Array:
-    """0, 1, 2... along `axis`, with size 1 on the other axes."""
-    return lax.broadcasted_iota(jnp.int32, tuple(n if d == axis else 1 for d, n in enumerate(shape)), axis)
-
-
-def last_row(shape: tuple[int, ...], axis: int, reverse: bool) -> Array:
-    return row_numbers(shape, axis) == (shape[axis] - 1 if reverse else 0)
-
-
-def next_row(x: Array, initial: Array | None, axis: int, reverse: bool) -> Array:
-    """`x` at the row solved just before, and `initial` where there is none."""
-    moved = shift(x, 1 if reverse else -1, axis) if x.shape[axis] > 1 else jnp.zeros_like(x)
-    return moved if initial is None else jnp.where(last_row(x.shape, axis, reverse), initial, moved)
-
-
-def starting_from(span: Span, initial: Array | None, axis: int, reverse: bool) -> Span:
-    """Fold `initial` into the last row, so that back ends always start from 0."""
-    if initial is None:
-        return span
-    return span._replace(offset=span.apply(keep_where(last_row(span.offset.shape, axis, reverse), initial)))

@@ -16,7 +16,8 @@ from rich.console import Console
 from rich.progress import track
 
 import jaxreturns
-from jaxreturns._src.backends import kernel_obstacle
+from jaxreturns._src.backends import gpu
+from jaxreturns._src.backends.site import Site
 from jaxreturns.bench.cases import Arrays, Case, Contender, on_device
 
 TOLERANCE = 1e-4
@@ -45,7 +46,7 @@ def ours() -> list[Contender]:
         results = jax.eval_shape(functools.partial(getattr(jaxreturns, case.estimator), **case.settings), **arrays)
         return on_device(elementwise_pass(case.shape, len(jax.tree.leaves(results))), arrays)
 
-    has_kernel = jax.default_backend() == "gpu" and kernel_obstacle("cuda") is None
+    has_kernel = jax.default_backend() == "gpu" and gpu.obstacle(Site(0, "cuda")) is None
     names = ["blocked", "scan", *["kernel"] * has_kernel]
     return [
         Contender("memory floor", "floor", floor),

@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from jaxreturns._src.call import inputs as rules
+from jaxreturns._src.call import kinds
 from jaxreturns._src.call.arrays import Refusal, names_refusals
-from jaxreturns._src.helpers.horizons import RewardKind, Rule, continuous_discount
+from jaxreturns._src.durations import RewardKind
+from jaxreturns._src.durations import Timing as Rule
+from jaxreturns._src.helpers.horizons import continuous_discount
 from jaxreturns.files import engine, links, store, writers
 from jaxreturns.files.chunks import CHUNK_ROWS
 from jaxreturns.files.columns import Wanted, named_columns
@@ -52,9 +54,7 @@ def annotate(
     """
     wanted = Wanted(named_columns(locals()), (keep,) if isinstance(keep, str) else tuple(keep))
     speed = {"rate": rate, "half_life": half_life, "gamma_per_unit": gamma_per_unit}
-    job = Job(
-        _discount(gamma, speed, reward_kind, rule, wanted), None if lam is None else rules.convert("lam", lam, None)
-    )
+    job = Job(_discount(gamma, speed, reward_kind, rule, wanted), None if lam is None else _in_range("lam", lam))
     if clashes := set(wanted.keep) & set(job.columns):
         raise Refusal(f"--keep {clashes.pop()} would clash with the result's column of that name.")
     paths, write = expand(inputs, READERS), writers.writer_for(Path(output))
@@ -91,7 +91,7 @@ def _discount(gamma: Any, speed: dict[str, Any], reward_kind: Any, rule: Any, wa
             raise Refusal(
                 "--gamma discounts per step and ignores time. To use a clock, give --gamma-per-unit or --rate."
             )
-        return rules.convert("gamma", gamma, None)
+        return _in_range("gamma", gamma)
     if reward_kind is None:
         raise Refusal(f"{given[0]} needs --reward-kind: rate if rewards are per unit of time, amount if per step.")
     if len(clocks) != 1:
@@ -117,3 +117,8 @@ def _one_ahead(tables: Iterator[Any]) -> Iterator[Any]:
         while (table := coming.result()) is not None:
             coming = pool.submit(next, tables, None)
             yield table
+
+
+def _in_range(name: str, discount: float) -> float:
+    kinds.require_range(name, kinds.DISCOUNT, float(discount), None)
+    return float(discount)

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from jaxreturns._src.call.arrays import Refusal
+from jaxreturns._src.durations import ContinuousDiscount
 from jaxreturns._src.estimators.on_policy import discounted_returns, gae
-from jaxreturns._src.helpers.horizons import ContinuousDiscount
 from jaxreturns.files import cells
 from jaxreturns.files.chunks import Chunk
 from jaxreturns.files.padded import call_padded

@@ -13,7 +13,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jaxreturns  # noqa: E402
 from jaxreturns.torch import adapters  # noqa: E402
-from jaxreturns.torch.crossing import deferred, for_tensors  # noqa: E402
+from jaxreturns.torch.crossing import for_tensors  # noqa: E402
+from jaxreturns.torch.deferral import deferred  # noqa: E402
 from jaxreturns.torch.lengths import with_few_lengths  # noqa: E402
 
 discounted_returns = with_few_lengths(jaxreturns.discounted_returns)

@@ -1,7 +1,6 @@
 """Calling a JAX function on tensors, over DLPack."""
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -10,31 +9,18 @@ from typing import Any
 import jax
 import numpy as np
 import torch  # pyright: ignore[reportMissingImports]
-from jax import tree_util
 
+from jaxreturns._src import host
 from jaxreturns._src.extras import install_command
-
-
-@tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Deferred:
-    """A call that is made after the crossing, so that its tensors stay in autograd's graph."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    function: Callable[..., Any] = dataclasses.field(metadata={"static": True})
-
-
-def deferred(function: Callable[..., Any]) -> Callable[..., Deferred]:
-    @functools.wraps(function)
-    def record(*args: Any, **kwargs: Any) -> Deferred:
-        inspect.signature(function).bind(*args, **kwargs)
-        return Deferred(args, kwargs, function)
-
-    return record
+from jaxreturns.torch.deferral import Deferred
+from jaxreturns.torch.host_tensors import as_numpy, is_differentiated, on_the_host
 
 
 def for_tensors(function: Callable[..., Any], differentiable: bool = True) -> Callable[..., Any]:
+    return on_the_host(function, through_jax(function, differentiable), differentiable)
+
+
+def through_jax(function: Callable[..., Any], differentiable: bool = True) -> Callable[..., Any]:
     stop_gradient = inspect.signature(function).parameters.get("stop_gradient")
 
     @functools.wraps(function)
@@ -50,7 +36,7 @@ def for_tensors(function: Callable[..., Any], differentiable: bool = True) -> Ca
 
         guest = _Guest(function.__name__, tensors)
         stopped = not differentiable or (stop_gradient is not None and kwargs.get("stop_gradient", True))
-        if stopped or not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in tensors):
+        if stopped or not any(map(is_differentiated, tensors)):
             with guest.running():
                 return jax.tree.map(guest.to_tensor, run(*map(guest.to_array, tensors)))
         structures: list[Any] = []
@@ -77,21 +63,25 @@ class _Guest:
     def running(self) -> Iterator[None]:
         # Each side of DLPack is given the other's current stream, which orders the work.
         current = torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
-        with current, jax.enable_x64(self.wide), jax.default_device(self.jax_device):
-            yield
+        token = host.guest.set(host.Guest(self.float64) if self.device.type == "cpu" else None)
+        try:
+            with current, jax.enable_x64(self.wide), jax.default_device(self.jax_device):
+                yield
+        finally:
+            host.guest.reset(token)
 
     def to_array(self, tensor: Any) -> Any:
-        tensor = tensor.detach()
-        if tensor.is_cpu and tensor.dtype != torch.bfloat16:
-            return np.from_dlpack(tensor)  # As a host array it gets the host's checks, and crosses faster.
-        return jax.dlpack.from_dlpack(tensor.to(self.device).contiguous())
+        if tensor.is_cpu:
+            return as_numpy(tensor)  # As a host array it gets the host's checks, and crosses faster.
+        return jax.dlpack.from_dlpack(tensor.detach().resolve_neg().contiguous())
 
     def to_tensor(self, array: Any) -> Any:
         if isinstance(array, jax.Array):
             tensor = torch.from_dlpack(array)
             return tensor.long() if tensor.dtype == torch.int32 else tensor  # PyTorch indexes with int64.
-        if isinstance(array, np.ndarray | float):
-            return torch.as_tensor(array, dtype=torch.float64 if self.float64 else torch.float32, device=self.device)
+        if isinstance(array, np.ndarray | np.generic | float):
+            tensor = torch.as_tensor(np.asarray(array), device=self.device)
+            return tensor.to(torch.float64 if self.float64 else torch.float32) if tensor.is_floating_point() else tensor
         return array
 
 
@@ -107,11 +97,26 @@ class _Differentiable(torch.autograd.Function):
             arrays = [guest.to_array(tensor) for tensor in tensors]
             wanted = {place: arrays[place] for place, tensor in enumerate(tensors) if tensor.requires_grad}
             results, context.pull_back = jax.vjp(with_inputs, wanted)
-            results = tuple(map(guest.to_tensor, results))
+            # The gradient may be worked out from a result's memory, which the caller is free to change.
+            results = tuple(guest.to_tensor(result).clone() for result in results)
         context.guest, context.floats = guest, [result.is_floating_point() for result in results]
+        context.function, context.arrays = with_inputs, arrays
         # JAX may share their memory, so autograd must notice if they are changed in place.
         context.save_for_backward(*tensors)
         return results
+
+    @staticmethod
+    def jvp(context: Any, *incoming: Any) -> Any:
+        guest = context.guest
+        with guest.running():
+            tangents = {
+                place: guest.to_array(x)
+                for place, x in enumerate(incoming[3:])
+                if x is not None and x.is_floating_point()
+            }
+            _, changes = jax.jvp(context.function, ({place: context.arrays[place] for place in tangents},), (tangents,))
+            pairs = zip(changes, context.floats, strict=True)
+            return tuple(guest.to_tensor(x).clone() if is_float else None for x, is_float in pairs)
 
     @staticmethod
     @torch.autograd.function.once_differentiable

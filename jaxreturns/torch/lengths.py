@@ -1,4 +1,4 @@
-"""Few compilations for sequence lengths that change with every batch."""
+"""Few compilations for sequence lengths that change with every batch, where a call goes through XLA."""
 
 import collections
 import functools
@@ -10,7 +10,9 @@ import jax
 import numpy as np
 import torch  # pyright: ignore[reportMissingImports]
 
-from jaxreturns.torch.crossing import for_tensors
+from jaxreturns._src.backends import cpu
+from jaxreturns.torch.crossing import through_jax
+from jaxreturns.torch.host_tensors import on_the_host
 from jaxreturns.types import NStep
 
 EXACT_LENGTHS = 3
@@ -29,7 +31,7 @@ def with_few_lengths(
         forwards: it runs forwards in time.
         masked: it looks at every row, so the padding needs a mask.
     """
-    crossed, names = for_tensors(function), list(inspect.signature(function).parameters)
+    crossed, names = through_jax(function), list(inspect.signature(function).parameters)
     seen: dict[int, set[int]] = collections.defaultdict(set)
 
     def padded_length(axis: int, length: int) -> int:
@@ -41,7 +43,8 @@ def with_few_lengths(
     def call(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False), **kwargs)
         first = given.get(owner)
-        if not isinstance(first, torch.Tensor):
+        on_the_kernel = "backend" in names and given.get("backend", "auto") in cpu.NAMES
+        if not isinstance(first, torch.Tensor) or (first.is_cpu and on_the_kernel):
             return crossed(*args, **kwargs)
         shape = tuple(first.shape)
         axes = _varying_axes(given.get("time_axis"), len(shape)) if "time_axis" in names else range(len(shape))
@@ -66,7 +69,7 @@ def with_few_lengths(
         rows = tuple(slice(-n, None) if in_front and n else slice(n) for n in shape)
         return jax.tree.map(lambda y: y[rows].contiguous() if y.ndim == len(shape) else y, results)
 
-    return call
+    return on_the_host(function, call, differentiable=True)
 
 
 def _varying_axes(time_axis: Any, rank: int) -> list[int]:

@@ -1,64 +1,85 @@
-"""The back ends. Each solves the recurrence on one device and knows no estimator."""
+"""The back ends, and the one table that says where each can run and how. None knows an estimator."""
 
-import importlib.util
-from types import ModuleType
-from typing import Any, NamedTuple
+import importlib
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 from jax import Array
 
-from jaxreturns._src.backends import blocked, in_place, scan
-from jaxreturns._src.backends.choice import choose_backend
-from jaxreturns._src.extras import install_command
-from jaxreturns._src.recurrence import Span
+from jaxreturns._src.backends import blocked, cpu, gpu, scan
+from jaxreturns._src.backends.site import Site
+from jaxreturns._src.recurrence import SHORT_WINDOW, Span
+from jaxreturns._src.routine import Routine, solving
 from jaxreturns.types import Backend
 
-KERNEL_JAX = (0, 12, 2)
-KERNEL_CARD = 9.0
-"""The oldest JAX, and the lowest compute capability (Hopper), that the kernel is written for."""
+Runner = Callable[[Routine, Sequence[Array], Site], list[Array]]
+Solver = Callable[[Span, Site, bool], Array]
 
 
-class Site(NamedTuple):
-    """Where one device's part of a call runs. It is known only once the call is being compiled."""
-
-    axis: int
-    platform: str
-    time_shards: tuple[str, ...] | None = None
-    """The mesh axes that time is split over."""
-    device: Any = None
-    """One of the devices, where JAX says which they are."""
-
-
-def solve(span: Span, site: Site, reverse: bool, backend: Backend) -> Array:
-    """The recurrence's value at each row, starting from 0."""
-    if backend == "auto":
-        backend = choose_backend(span.offset.shape, time_axis=site.axis, platform=site.platform)
-    if backend == "kernel":
-        return kernel(site).run(lambda span, sweep: sweep.solve(span)[0], span, site.axis, reverse)
-    solver = scan if backend == "scan" else in_place if site.platform == "cpu" else blocked
-    return solver.solve(span, site.axis, reverse)
+class Implementation(NamedTuple):
+    solve: Solver
+    """The recurrence's value at each row, from 0. XLA does the rest of a routine that `fuse` does not take."""
+    fuse: Runner | None = None
+    """Runs a whole routine in one pass."""
+    longest_window: float = 0
+    """Of the routines that `fuse` takes."""
+    wide: bool = False
+    """Whether it works in float64, whatever the dtype of the results."""
+    obstacle: Callable[[Site], str | None] = lambda site: None
+    """What keeps it from running there, if anything does."""
 
 
-def kernel(site: Site) -> ModuleType:
-    """The kernel back end, or an error that says why it cannot run here."""
-    if obstacle := kernel_obstacle(site.platform, site.device):
-        raise RuntimeError(f'backend="kernel" {obstacle}. Write backend="blocked", which runs anywhere.')
-    from jaxreturns._src.backends.gpu import launches
+def fused(fuse: Runner, longest_window: float) -> Implementation:
+    def solve(span: Span, site: Site, reverse: bool) -> Array:
+        return fuse(*solving(span, reverse), site)[0]
 
-    return launches
+    return Implementation(solve, fuse, longest_window)
 
 
-def kernel_obstacle(platform: str, device: Any = None) -> str | None:
-    """What keeps the kernel from being compiled for this platform and device, if anything does."""
-    if platform != "cuda":
-        target = "several platforms at once" if platform == "any" else repr(platform)
-        return f"needs an NVIDIA GPU but is being compiled for {target}"
-    if device is None and jax.default_backend() == "gpu":
-        device = jax.local_devices()[0]
-    if device is not None and float(getattr(device, "compute_capability", KERNEL_CARD)) < KERNEL_CARD:
-        return f"needs a Hopper card or newer but got {device.device_kind}"
-    if jax.__version_info__ < KERNEL_JAX:
-        return f"needs jax {'.'.join(map(str, KERNEL_JAX))} or newer but got {jax.__version__}"
-    if importlib.util.find_spec("absl") is None:
-        return f"needs absl-py: run {install_command('cuda')}"
-    return None
+def _on_first_use(module: str) -> Runner:
+    """The kernels' compilers are slow to import."""
+    return lambda *call: importlib.import_module(f"{__name__}.{module}").run(*call)
+
+
+_BLOCKED = Implementation(lambda span, site, reverse: blocked.solve(span, site.axis, reverse))
+
+TABLE: dict[str, dict[str, Implementation]] = {
+    "scan": {"any": fused(scan.run, SHORT_WINDOW)},
+    "blocked": {"cpu": _BLOCKED._replace(wide=True), "any": _BLOCKED},
+    "kernel": {
+        "cpu": fused(_on_first_use("cpu.ffi"), math.inf)._replace(wide=True, obstacle=cpu.obstacle),
+        "any": fused(_on_first_use("gpu.launches"), 1)._replace(obstacle=gpu.obstacle),
+    },
+}
+"""By name, and then by platform."""
+
+
+def select(backend: Backend, site: Site) -> Implementation:
+    """What runs `backend` at this site, or an error that says why nothing can."""
+    by_platform = TABLE[_automatic(site) if backend == "auto" else backend]
+    implementation = by_platform.get(site.platform) or by_platform["any"]
+    if obstacle := implementation.obstacle(site):
+        raise RuntimeError(f'backend="{backend}" {obstacle}. Write backend="blocked", which runs anywhere.')
+    return implementation
+
+
+def _automatic(site: Site) -> Backend:
+    # The GPU's kernel is left out until it has passed the conformance suite on a real card.
+    return "kernel" if site.platform == "cpu" and cpu.obstacle(site) is None else "blocked"
+
+
+def choose_backend(shape: Sequence[int], *, time_axis: int = 0, platform: str | None = None) -> Backend:
+    """The back end that `backend="auto"` runs. Under `jax.export` it is always `"blocked"`.
+
+    Args:
+        shape: the shape of the rewards on one device.
+        time_axis: which axis of `shape` is time.
+        platform: `"cpu"`, `"gpu"` or `"tpu"`. The default is JAX's own.
+
+    >>> choose_backend((128, 1024), platform="cpu"), choose_backend((128, 1024), platform="gpu")
+    ('kernel', 'blocked')
+    """
+    del shape  # One back end is the fastest on every shape that has been measured.
+    return _automatic(Site(time_axis, platform or jax.default_backend()))

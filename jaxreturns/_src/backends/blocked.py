@@ -1,5 +1,6 @@
-"""The blocked back end on accelerators: blocks of rows, then blocks of their summaries, with no loop."""
+"""The recurrence in plain XLA: blocks of rows, then blocks of their summaries, with no loop."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -7,28 +8,49 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreturns._src.recurrence import Gain, Span, next_row
+from jaxreturns._src.axes import is_symbolic, next_row
+from jaxreturns._src.recurrence import Span
 
 BLOCK = 32
 """Three levels reach 32,768 rows. A level is two launches, and longer blocks compile slowly."""
 SMALL_BLOCK = 8
 """For more rows than that. Rounding errors add up over the rows of a block and over the levels."""
+OPEN_LEVELS = 5
+"""Where the length is left open, so many levels of small blocks, and then a loop over what remains."""
 
 
 def solve(span: Span, axis: int, reverse: bool) -> Array:
-    return _solve(span, axis, reverse, BLOCK if span.offset.shape[axis] <= BLOCK**3 else SMALL_BLOCK)
+    """The recurrence's value at each row, starting from 0."""
+    length = span.offset.shape[axis]
+    block = SMALL_BLOCK if is_symbolic(length) or length > BLOCK**3 else BLOCK
+    return _solve(span, axis, reverse, block, level=0)
 
 
-def _solve(span: Span, axis: int, reverse: bool, block: int) -> Array:
+def solve_in_order(span: Span, axis: int, reverse: bool) -> Array:
+    """The same in a loop, for a few summaries."""
+
+    def step(following: Array, row: Span) -> tuple[Array, Array]:
+        y = row.step(following)
+        return y, y
+
+    rows = jax.tree.map(lambda x: jnp.moveaxis(jnp.broadcast_to(x, span.offset.shape), axis, 0), span)
+    _, ys = lax.scan(step, jnp.zeros(rows.offset.shape[1:], rows.offset.dtype), rows, reverse=reverse)
+    return jnp.moveaxis(ys, 0, axis)
+
+
+def _solve(span: Span, axis: int, reverse: bool, block: int, level: int) -> Array:
+    if is_symbolic(span.offset.shape[axis]) and level == OPEN_LEVELS:
+        return solve_in_order(span, axis, reverse)
     blocks = _blocks(span, axis, reverse, block)
     rows = _rows(blocks, axis, reverse)
+    several_blocks = blocks.offset.shape[axis] != 1
     y = jnp.zeros_like(rows[0].offset)
-    if blocks.offset.shape[axis] > 1:
-        starts = _solve(_join(rows, axis), axis, reverse, block)
+    if several_blocks:
+        starts = _solve(_join(rows, axis), axis, reverse, block, level + 1)
         y = jnp.expand_dims(next_row(starts, None, axis, reverse), axis + 1)
 
-    values = [y := row.apply(y) for row in rows]
-    if blocks.offset.shape[axis] > 1 or (span.gain is not None and span.gain.factor.ndim):
+    values = [y := row.step(y) for row in rows]
+    if several_blocks or (span.gain is not None and span.gain.factor.ndim):
         # Stored before they are stacked, the rows share one pass. Otherwise each redoes those
         # before it, which saves a launch and is cheap enough for a single block with one gain.
         values = _stored(values)
@@ -36,8 +58,7 @@ def _solve(span: Span, axis: int, reverse: bool, block: int) -> Array:
 
     length = span.offset.shape[axis]
     y = lax.collapse(y, axis, axis + 2)
-    start = y.shape[axis] - length if reverse else 0
-    return lax.slice_in_dim(y, start, start + length, axis=axis)
+    return _pad(y, axis, reverse, length - y.shape[axis])
 
 
 def summarize(span: Span, axis: int, reverse: bool) -> Span:
@@ -50,8 +71,9 @@ def summarize(span: Span, axis: int, reverse: bool) -> Span:
 def _blocks(span: Span, axis: int, reverse: bool, block: int, neutral: bool = False) -> Span:
     """Split `axis` into blocks and rows. Padding goes where it is solved last, so no row depends on it."""
     length = span.offset.shape[axis]
-    size = min(block, length)
-    spare = -length % size
+    size = block if is_symbolic(length) else min(block, length)
+    count = (length - 1) // size + 1
+    spare = count * size - length
     if neutral and spare:
         # A summary takes the padding in, so there it needs a gain of 1, even beside a constant gain.
         span = jax.tree.map(lambda x: jnp.broadcast_to(x, span.offset.shape), span)
@@ -61,14 +83,18 @@ def _blocks(span: Span, axis: int, reverse: bool, block: int, neutral: bool = Fa
             return x
         if x.shape[axis] == 1:
             return jnp.expand_dims(x, axis + 1)
-        edges = (spare, 0, 0) if reverse else (0, spare, 0)
-        x = lax.pad(x, jnp.asarray(fill, x.dtype), [edges if d == axis else (0, 0, 0) for d in range(x.ndim)])
-        return x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :])
+        return _pad(x, axis, reverse, spare, fill).reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :])
 
     blocks = jax.tree.map(split, span)
     if span.gain is not None and blocks.gain is not None:
-        blocks = blocks._replace(gain=Gain(split(span.gain.factor, 1), blocks.gain.decay))
+        blocks = blocks._replace(gain=dataclasses.replace(blocks.gain, factor=split(span.gain.factor, 1)))
     return _stored(blocks)
+
+
+def _pad(x: Array, axis: int, reverse: bool, rows: int, fill: int = 0) -> Array:
+    """Add rows on the side that is solved last. A negative number takes them off."""
+    edges = (rows, 0, 0) if reverse else (0, rows, 0)
+    return lax.pad(x, jnp.asarray(fill, x.dtype), [edges if d == axis else (0, 0, 0) for d in range(x.ndim)])
 
 
 def _stored(values: Any) -> Any:

@@ -4,9 +4,8 @@ Values are checked only on the host. On a device a check would stall it, so bad 
 """
 
 import functools
-import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -17,6 +16,8 @@ from jax.core import Tracer
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+FLAG_RULE = "must be true or false, 1 or 0. A probability of continuing goes in gamma"
 
 
 class Refusal(ValueError):
@@ -40,12 +41,6 @@ def named_refusal(function: Callable[..., Any], refusal: Refusal) -> ValueError:
     return ValueError(f"{function.__name__}: {refusal}")
 
 
-def require_arguments(function: Callable[..., Any], given: Any) -> None:
-    for name, parameter in inspect.signature(function).parameters.items():
-        if parameter.default is parameter.empty and name not in given:
-            raise Refusal(f"{name} is required, but got None. Write {function.__name__}(..., {name}=...).")
-
-
 def as_array(name: str, value: Any) -> Any:
     """A JAX array as it is, a number as a `float`, and anything else as a real NumPy array."""
     if isinstance(value, jax.Array):
@@ -54,6 +49,8 @@ def as_array(name: str, value: Any) -> Any:
         return float(value)
     if isinstance(value, np.ma.MaskedArray):
         raise Refusal(f"{name} is a NumPy masked array, whose mask would be lost. Write {name}.data and mask=.")
+    if isinstance(value, Mapping):
+        raise Refusal(_about_mapping(name, value))
     try:
         array = np.asarray(value)
     except jax.errors.TracerArrayConversionError:
@@ -63,9 +60,29 @@ def as_array(name: str, value: Any) -> Any:
     require_real(name, array)
     if array.ndim == 0:
         return float(array)
-    if array.dtype.kind in "iu" and array.itemsize == 8 and not x64_enabled():
-        return array.astype(np.float64)  # JAX would wrap large values around.
     return array if array.dtype.isnative and array.itemsize <= 8 else array.astype(np.float64)
+
+
+def _about_mapping(name: str, value: Mapping[Any, Any]) -> str:
+    if hasattr(value, "batch_size"):
+        return (
+            f"{name} is a {type(value).__name__}. Pass its entries, such as "
+            'data["next", "reward"], data["state_value"] and terminated=data["next", "terminated"].'
+        )
+    return (
+        f"{name} is a dict with the keys {', '.join(map(repr, value))}. For one call an agent, write "
+        f"jax.tree.map(lambda {name}, ...: <this call>, {name}, ...), with each argument that is such a dict."
+    )
+
+
+def for_jax(value: Any) -> Any:
+    """A converted argument, with 64-bit integers as floats where JAX would wrap large ones around."""
+    is_long = isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.itemsize == 8
+    return value.astype(np.float64) if is_long and not jax.enable_x64.value else value
+
+
+def is_flag(x: Any) -> Any:
+    return (x == 0) | (x == 1)
 
 
 def as_flags(name: str, value: Any, kept: Any = None) -> Any:
@@ -73,8 +90,7 @@ def as_flags(name: str, value: Any, kept: Any = None) -> Any:
     flags = as_array(name, value)
     if isinstance(flags, jax.Array) or getattr(flags, "dtype", None) == np.bool_:
         return flags
-    cure = "must be true or false, 1 or 0. A probability of continuing goes in gamma"
-    judged = require_values(name, flags, (flags == 0) | (flags == 1), cure, kept)
+    judged = require_values(name, flags, is_flag(flags), FLAG_RULE, kept)
     return np.asarray(flags != 0) if judged else flags
 
 
@@ -92,7 +108,7 @@ def require_values(name: str, values: Any, good: Any, rule: str, kept: Any = Non
         return True
     bad = ~np.asarray(good)
     if bad.ndim and kept is not None:
-        if isinstance(kept, Tracer) or not fits(bad.shape, np.shape(kept), either_way=True):
+        if isinstance(kept, Tracer) or not _broadcast_together(bad.shape, np.shape(kept)):
             return False
         bad = bad & (np.asarray(kept) != 0)
     if not bad.any():
@@ -102,55 +118,10 @@ def require_values(name: str, values: Any, good: Any, rule: str, kept: Any = Non
     raise Refusal(f"{name}{place} is {np.broadcast_to(values, bad.shape)[index]:.9g}, but {name} {rule}.")
 
 
-def fits(shape: tuple[int, ...], full: tuple[int, ...], either_way: bool = False) -> bool:
-    """Whether `shape` is a scalar's, or `full` with some axes of size 1."""
-    if not shape or (either_way and not full):
+def _broadcast_together(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    if not a or not b:
         return True
-    sizes = zip(shape, full, strict=False)
-    return len(shape) == len(full) and all(n in (1, m) or (either_way and m == 1) for n, m in sizes)
-
-
-def require_fit(name: str, value: Any, owner: str, full: tuple[int, ...]) -> None:
-    shape = np.shape(value)
-    if fits(shape, full):
-        return
-    cure = "Give a number, or the same rank with each axis matching or of size 1"
-    if len(shape) < len(full):
-        cure += f": add the missing axes yourself, as in {name}[:, None] or {name}[None, :]"
-    raise Refusal(f"{name} has shape {shape} but {owner} has {full}. {cure}.")
-
-
-def require_shape(name: str, value: Any, owner: str, full: tuple[int, ...]) -> None:
-    shape = np.shape(value)
-    if shape != full:
-        cure = f"{name}[..., 0]" if shape == (*full, 1) else f"{name} with exactly that shape"
-        raise Refusal(f"{name} has shape {shape} but {owner} has {full}. Pass {cure}.")
-
-
-def per_trajectory(name: str, value: Any, full: tuple[int, ...], axis: int) -> Any:
-    """A number, or an array of the batch shape, which is given a time axis of size 1."""
-    shape, batch = np.shape(value), full[:axis] + full[axis + 1 :]
-    if not shape:
-        return value
-    if shape != batch:
-        raise Refusal(f"{name} has shape {shape}. Pass a number, or one a trajectory: shape {batch}.")
-    return value.reshape(*batch[:axis], 1, *batch[axis:])
-
-
-def find_time_axis(name: str, shape: tuple[int, ...], time_axis: Any) -> int:
-    if not shape:
-        raise Refusal(f"{name} is a single number, but needs a time axis. Write [{name}] for one step.")
-    if time_axis is None:
-        if len(shape) == 1:
-            return 0
-        raise Refusal(
-            f"{name} has shape {shape}, so time_axis is required. "
-            "Write time_axis=0 for [time, batch], or time_axis=-1 for [batch, time]."
-        )
-    axis = static_integer("time_axis", time_axis)
-    if not -len(shape) <= axis < len(shape):
-        raise Refusal(f"time_axis is {axis} but {name} has shape {shape}. Write 0 to {len(shape) - 1}, or -1.")
-    return axis % len(shape)
+    return len(a) == len(b) and all(n == m or 1 in (n, m) for n, m in zip(a, b, strict=True))
 
 
 def static_integer(name: str, value: Any) -> int:
@@ -163,6 +134,15 @@ def static_integer(name: str, value: Any) -> int:
 
 def optional_integer(name: str, value: Any) -> int | None:
     return value if value is None or type(value) is int else static_integer(name, value)
+
+
+def static_bool(name: str, value: Any) -> bool:
+    """A switch. Reading it for its truth would take "no" or "none" for yes."""
+    if isinstance(value, Tracer):
+        raise Refusal(f"{name} is traced but must be static. Write jax.jit(..., static_argnames={name!r}).")
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise Refusal(f"{name} is {value!r}. Write {name}=True or {name}=False.")
+    return bool(value)
 
 
 def require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
@@ -183,10 +163,6 @@ def settled(results: Result, *operands: Any) -> Result:
             if not isinstance(result, Tracer):
                 result.block_until_ready()
     return results
-
-
-def x64_enabled() -> bool:
-    return jax.enable_x64.value
 
 
 def is_set(flags: Array | None) -> Array | None:

@@ -2,9 +2,9 @@
 
 from jax import Array
 
-from jaxreturns._src.call.dispatch import estimate
+from jaxreturns._src.call import kinds
+from jaxreturns._src.call.estimator import Estimator
 from jaxreturns._src.convention import Steps
-from jaxreturns._src.recurrence import Gain
 from jaxreturns.types import Backend, Data
 
 
@@ -36,9 +36,13 @@ def linear_recurrence(
     >>> print(linear_recurrence(0.5, [8, 0, 0, 1], reverse=False))
     [8. 4. 2. 2.]
     """
-    return estimate(linear_recurrence, _linear_recurrence, locals())
+    return LINEAR_RECURRENCE.run(locals())
 
 
 def _linear_recurrence(steps: Steps) -> Array:
-    offsets, gain = steps.spoil(steps["b"]), Gain(steps["a"])
+    offsets, gain = steps.spoil(steps["b"]), steps.gain("a")
     return steps.solve(offsets, gain, steps.flag("cut"), steps.per_trajectory("initial"))[0]
+
+
+_KINDS = {"a": kinds.GAIN, "b": kinds.VALUE, "cut": kinds.FLAG, "initial": kinds.TRAJECTORY}
+LINEAR_RECURRENCE = Estimator(linear_recurrence, _linear_recurrence, needs=[], own_kinds=_KINDS, owner="b")

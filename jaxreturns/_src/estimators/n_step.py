@@ -1,16 +1,13 @@
 """Returns over a window of n steps."""
 
-from typing import cast
-
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreturns._src.call.dispatch import estimate
+from jaxreturns._src.call.contract import a_successor
+from jaxreturns._src.call.estimator import Estimator
 from jaxreturns._src.convention import Steps
-from jaxreturns._src.helpers.horizons import Discount
-from jaxreturns._src.recurrence import Span, keep_where, row_numbers, zero_where
-from jaxreturns._src.transforms.sweep import ArraySweep
-from jaxreturns._src.transforms.window import fold_windows
+from jaxreturns._src.durations import Discount
+from jaxreturns._src.recurrence import Span, Window, keep_where, zero_where
 from jaxreturns.types import Backend, Data, NStep
 
 
@@ -38,13 +35,16 @@ def n_step_returns(
     >>> print(n_step_returns([1, 2, 4], next_values=[8, 8, 8], n=2, gamma=0.5))
     [4. 6. 8.]
     """
-    return estimate(n_step_returns, _n_step_returns, locals())
+    return N_STEP_RETURNS.run(locals())
 
 
 def _n_step_returns(steps: Steps, n: int) -> Array:
     one_step = steps.backup(steps.next_values)
     span = Span(jnp.where(steps.ends, one_step, steps.rewards), steps.gamma, steps.ends)
-    return fold_windows([(span, one_step)], steps.mask, n, cast(ArraySweep, steps.sweep))[0]
+    return steps.windows(n, Window(span, one_step))[0]
+
+
+N_STEP_RETURNS = Estimator(n_step_returns, _n_step_returns, needs=[a_successor])
 
 
 def n_step_transitions(
@@ -69,17 +69,20 @@ def n_step_transitions(
     >>> print(window.rewards, window.discounts, window.index, window.steps)
     [2. 4. 4.] [0.25 0.25 0.5 ] [1 2 2] [2 2 1]
     """
-    return estimate(n_step_transitions, _n_step_transitions, locals())
+    return N_STEP_TRANSITIONS.run(locals())
 
 
 def _n_step_transitions(steps: Steps, n: int) -> NStep:
-    sweep, ends = cast(ArraySweep, steps.sweep), steps.ends
+    ends, row, one = steps.ends, steps.sweep.row_number(), jnp.ones((), jnp.int32)
     discounts = steps.spoil(zero_where(steps.terminated, steps.gamma.factor))
-    rows, one = row_numbers(sweep.shape, sweep.axis), jnp.ones((), jnp.int32)
-    windows = [
-        (Span(steps.rewards, steps.gamma, ends), steps.rewards),
-        (Span(steps.spoil(keep_where(ends, discounts)), steps.gamma, ends), discounts),
-        (Span(keep_where(ends, rows), cut=ends), rows),
-        (Span(one, cut=ends), one),
-    ]
-    return NStep(*fold_windows(windows, steps.mask, n, sweep))
+    fields = steps.windows(
+        n,
+        Window(Span(steps.rewards, steps.gamma, ends), steps.rewards),
+        Window(Span(steps.spoil(keep_where(ends, discounts)), steps.gamma, ends), discounts),
+        Window(Span(keep_where(ends, row), cut=ends), row),
+        Window(Span(one, cut=ends), one),
+    )
+    return NStep(*fields)
+
+
+N_STEP_TRANSITIONS = Estimator(n_step_transitions, _n_step_transitions, needs=[])

@@ -2,9 +2,11 @@
 
 from jax import Array
 
-from jaxreturns._src.call.dispatch import estimate
+from jaxreturns._src.call import kinds
+from jaxreturns._src.call.contract import a_successor
+from jaxreturns._src.call.estimator import Estimator
 from jaxreturns._src.convention import Steps
-from jaxreturns._src.helpers.horizons import Discount
+from jaxreturns._src.durations import Discount
 from jaxreturns._src.recurrence import Gain
 from jaxreturns.types import Advantages, Backend, Data
 
@@ -40,7 +42,7 @@ def vtrace(
     >>> print(vtrace([1, 1], [2, 4], last_value=8, log_ratios=[0, 5], gamma=0.5).targets)
     [3.5 5. ]
     """
-    return estimate(vtrace, _vtrace, locals())
+    return VTRACE.run(locals())
 
 
 def _vtrace(steps: Steps) -> Advantages:
@@ -49,6 +51,10 @@ def _vtrace(steps: Steps) -> Advantages:
     errors = steps.td_errors(values)
     corrections, following = steps.accumulate(rho * errors, trace.times(Gain(c)))
     return Advantages(pg_rho * (errors + trace.factor * following), values + corrections)
+
+
+_CLIPS = dict.fromkeys(["max_rho", "max_c", "max_pg_rho"], kinds.CLIP)
+VTRACE = Estimator(vtrace, _vtrace, needs=[a_successor], own_kinds=_CLIPS)
 
 
 def retrace(
@@ -76,11 +82,15 @@ def retrace(
     >>> print(retrace([1, 1], [2, 4], next_values=[3, 8], log_ratios=0, gamma=0.5))
     [3. 5.]
     """
-    return estimate(retrace, _retrace, locals())
+    return RETRACE.run(locals())
 
 
 def _retrace(steps: Steps) -> Array:
     # What is carried is the correction c_t (G_t − Q_t) that a row hands to the row before it.
     c, trace = steps.ratios(at_most=1), steps.gamma.times(steps.lam)
-    _, correction = steps.accumulate(c * steps.td_errors(steps["q_values"]), trace.times(Gain(c)))
+    errors = steps.td_errors(steps["q_values"])
+    _, correction = steps.accumulate(c * errors, trace.times(Gain(c, at_most_one=True)))
     return steps.backup(steps.next_values) + trace.factor * correction
+
+
+RETRACE = Estimator(retrace, _retrace, needs=[a_successor])

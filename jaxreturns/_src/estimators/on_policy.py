@@ -2,9 +2,10 @@
 
 from jax import Array
 
-from jaxreturns._src.call.dispatch import estimate
+from jaxreturns._src.call.contract import a_successor
+from jaxreturns._src.call.estimator import Estimator
 from jaxreturns._src.convention import Steps
-from jaxreturns._src.helpers.horizons import Discount
+from jaxreturns._src.durations import Discount
 from jaxreturns._src.recurrence import keep_where, zero_where
 from jaxreturns.types import Advantages, Backend, Data
 
@@ -32,14 +33,17 @@ def discounted_returns(
     >>> print(discounted_returns([1, 2, 4, 8], terminated=[0, 1, 0, 0], gamma=0.5))
     [2. 2. 8. 8.]
     """
-    return estimate(discounted_returns, _discounted_returns, locals())
+    return DISCOUNTED_RETURNS.run(locals())
 
 
 def _discounted_returns(steps: Steps) -> Array:
     offsets = steps.rewards
-    if "next_values" in steps.inputs:
+    if "next_values" in steps:
         offsets = steps.backup(keep_where(steps.ends, steps.next_values))
     return steps.accumulate(offsets, steps.gamma, steps.per_trajectory("last_value"))[0]
+
+
+DISCOUNTED_RETURNS = Estimator(discounted_returns, _discounted_returns, needs=[])
 
 
 def gae(
@@ -68,13 +72,16 @@ def gae(
     >>> print(gae([1, 2, 3], [1, 1, 1], last_value=8, gamma=0.5, lam=1).advantages)
     [2.75 4.5  6.  ]
     """
-    return estimate(gae, _gae, locals())
+    return GAE.run(locals())
 
 
 def _gae(steps: Steps) -> Advantages:
     values = steps["values"]
     advantages, _ = steps.accumulate(steps.td_errors(values), steps.gamma.times(steps.lam))
     return Advantages(advantages, advantages + values)
+
+
+GAE = Estimator(gae, _gae, needs=[a_successor])
 
 
 def lambda_returns(
@@ -101,10 +108,13 @@ def lambda_returns(
     >>> print(lambda_returns([1, 1, 1], next_values=[2, 4, 8], gamma=0.5, lam=0.5))
     [2.3125 3.25   5.    ]
     """
-    return estimate(lambda_returns, _lambda_returns, locals())
+    return LAMBDA_RETURNS.run(locals())
 
 
 def _lambda_returns(steps: Steps) -> Array:
     at_ends, within = keep_where(steps.ends, steps.next_values), zero_where(steps.ends, steps.next_values)
     offsets = steps.backup(at_ends + steps.lam.shortfall * within)
     return steps.accumulate(offsets, steps.gamma.times(steps.lam))[0]
+
+
+LAMBDA_RETURNS = Estimator(lambda_returns, _lambda_returns, needs=[a_successor])

@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
 
-from jaxreturns._src.call import arrays
+from jaxreturns._src.call import arrays, shapes
 from jaxreturns._src.call.arrays import Refusal, names_refusals
 from jaxreturns._src.recurrence import keep_where, zero_where
-from jaxreturns._src.transforms.sharding import sharded_like
+from jaxreturns._src.transforms.partitioning import sharded_like
 from jaxreturns.types import Data
 
 Baseline = Literal["mean", "leave_one_out"]
@@ -37,10 +37,10 @@ def normalize(x: Data, *, mask: Data | None = None, axis: int | Sequence[int] | 
     >>> print(normalize([1, 3, 100], mask=[1, 1, 0]))
     [-1.  1.  0.]
     """
-    values: Any = arrays.as_array("x", x)
+    values: Any = arrays.for_jax(arrays.as_array("x", x))
     kept = None if mask is None else arrays.as_flags("mask", mask)
     if kept is not None:
-        arrays.require_fit("mask", kept, "x", np.shape(values))
+        shapes.require_fit("mask", np.shape(kept), "x", np.shape(values))
     axes = None
     if axis is not None:
         axes = tuple(arrays.static_integer("axis", a) for a in (axis if isinstance(axis, Sequence) else [axis]))
@@ -83,8 +83,8 @@ def group_advantages(
     [-1.  0.  1.  0.]
     """
     arrays.require_choice("baseline", baseline, get_args(Baseline))
-    values: Any = arrays.as_array("scores", scores)
-    arrays.require_shape("groups", groups, "scores", np.shape(values))
+    values: Any = arrays.for_jax(arrays.as_array("scores", scores))
+    shapes.require_shape("groups", np.shape(groups), "scores", np.shape(values))
     if not isinstance(groups, jax.Array):
         _, firsts, groups = np.unique(groups, return_index=True, return_inverse=True)
         if _would_be_rounded(values):
@@ -134,7 +134,7 @@ def _as_floats(name: str, x: Array) -> Array:
 
 def _would_be_rounded(values: Any) -> bool:
     """Host float64 is centred before JAX rounds it, or a large mean would take the spread with it."""
-    return isinstance(values, np.ndarray) and values.dtype == np.float64 and not arrays.x64_enabled()
+    return isinstance(values, np.ndarray) and values.dtype == np.float64 and not jax.enable_x64.value
 
 
 def _degrees(ddof: Any) -> int:

@@ -7,9 +7,10 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
-from jaxreturns._src.call import arrays, inputs
+from jaxreturns._src.call import kinds
 from jaxreturns._src.call.arrays import Refusal, names_refusals
-from jaxreturns._src.helpers.horizons import ContinuousDiscount, Discount
+from jaxreturns._src.call.contract import Contract
+from jaxreturns._src.durations import ContinuousDiscount, Discount
 from jaxreturns.types import Data
 
 
@@ -66,8 +67,7 @@ def check_rollout(
     given = {name: value for name, value in locals().items() if value is not None and name != "time_axis"}
     if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(given)):
         raise Refusal("got traced values, but has to read the data. Call it outside jit.")
-    given = {name: x if isinstance(x, ContinuousDiscount) else arrays.as_array(name, x) for name, x in given.items()}
-    given, shape, axis = inputs.check(check_rollout, given, time_axis)
+    given, shape, axis = _CONTRACT.check(_CONTRACT.convert(given), time_axis)
     data = jax.tree.map(lambda x: np.asarray(x, np.float64), given)
 
     def flag(name: str, default: int) -> np.ndarray:
@@ -84,9 +84,9 @@ def check_rollout(
     for name, x in data.items():
         if isinstance(x, ContinuousDiscount):
             note("dt", "negative or not finite", kept & ~(np.isfinite(x.dt) & (x.dt >= 0)))
-        elif name in inputs.FLAGS:
+        elif _CONTRACT.kinds[name] in (kinds.FLAG, kinds.END_FLAG):
             note(name, "neither 0 nor 1", kept & (x != 0) & (x != 1))
-        elif name in inputs.DISCOUNTS:
+        elif _CONTRACT.kinds[name] == kinds.DISCOUNT:
             note(name, "outside [0, 1]", kept & ~((x >= 0) & (x <= 1)))
         elif name == "log_ratios":
             note(name, "NaN", kept & np.isnan(x))
@@ -102,6 +102,9 @@ def check_rollout(
         problem = "differs from the next row's value with no flag between: is a flag off by one?"
         note("next_values", problem, _broken_links(data, kept, over | flag("truncated", 0), axis))
     return Report(tuple(findings))
+
+
+_CONTRACT = Contract(check_rollout)
 
 
 def _broken_links(data: dict[str, Any], kept: np.ndarray, flagged: np.ndarray, axis: int) -> np.ndarray:

@@ -1,59 +1,21 @@
 """Discounting in time rather than in steps: rates, horizons and the weight of a step's reward."""
 
-import dataclasses
 import math
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.core import Tracer
 
-from jaxreturns._src.call import arrays
+from jaxreturns._src.call import arrays, shapes
 from jaxreturns._src.call.arrays import Refusal, names_refusals
-from jaxreturns._src.recurrence import Gain, keep_where
+from jaxreturns._src.call.kinds import require_durations
+from jaxreturns._src.durations import ContinuousDiscount, RewardKind, Timing
 from jaxreturns.types import Data
-
-RewardKind = Literal["rate", "amount"]
-Rule = Literal["right", "left", "hold"]
 
 INSTANT = 1e30
 """Stands in for an infinite rate, which would give NaN at Δt = 0."""
-SMALL = 0.5
-"""Below this exponent, `1 − exp(−x)` would cancel, so a series is used. It is also faster than `expm1`."""
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class ContinuousDiscount:
-    """What `continuous_discount` returns. It is a pytree, so it passes through `jit`, `vmap` and `grad`."""
-
-    dt: Any
-    rate: Any
-    reward_kind: RewardKind | None = dataclasses.field(metadata={"static": True})
-    rule: Rule = dataclasses.field(metadata={"static": True})
-
-    def gain(self) -> Gain:
-        """γ_t, with its distance from 1 taken straight from the rate."""
-        exponent = self.rate * self.dt
-        factor = jnp.exp(-exponent)
-        return Gain(factor, jnp.where(exponent < SMALL, exponent * _series(exponent), 1 - factor))
-
-    def weigh(self, rewards: Array) -> Array:
-        """w_t r_t: each reward as it is worth at the start of its step."""
-        amounts = rewards * self.dt if self.reward_kind == "rate" else rewards
-        if self.rule == "left":
-            return amounts
-        exponent, (factor, _) = self.rate * self.dt, self.gain()
-        if self.rule == "right":
-            return amounts * factor
-        small = exponent < SMALL
-        return amounts * jnp.where(small, _series(exponent), (1 - factor) / jnp.where(small, 1, exponent))
-
-
-Discount: TypeAlias = Data | ContinuousDiscount
-"""A number in [0, 1], one a step, or a `continuous_discount(...)`."""
 
 
 @names_refusals
@@ -61,7 +23,7 @@ def continuous_discount(
     dt: Data,
     *,
     reward_kind: RewardKind | None = None,
-    rule: Rule = "right",
+    rule: Timing = "right",
     rate: Data | None = None,
     gamma_per_unit: Data | None = None,
     half_life: Data | None = None,
@@ -89,7 +51,7 @@ def continuous_discount(
     given = [name for name, value in speeds.items() if value is not None]
     if len(given) != 1:
         raise Refusal(f"got {' and '.join(given) or 'no rate'}. Write exactly one of {'=, '.join(speeds)}=.")
-    arrays.require_choice("rule", rule, get_args(Rule))
+    arrays.require_choice("rule", rule, get_args(Timing))
     if reward_kind is not None:
         arrays.require_choice("reward_kind", reward_kind, get_args(RewardKind))
 
@@ -173,9 +135,9 @@ def intervals(timestamps: Any, *, ends: Data | None = None, time_axis: int | Non
     if isinstance(timestamps, Tracer):
         raise Refusal("timestamps is traced, and so already rounded. Call intervals outside jit, and pass dt in.")
     times = np.asarray(timestamps)
-    axis = arrays.find_time_axis("timestamps", times.shape, time_axis)
+    axis = shapes.find_time_axis("timestamps", times.shape, time_axis)
     ended = arrays.as_flags("ends", False if ends is None else ends)
-    arrays.require_fit("ends", ended, "timestamps", times.shape)
+    shapes.require_fit("ends", np.shape(ended), "timestamps", times.shape)
     if times.size == 0:
         return np.zeros(times.shape)
 
@@ -194,11 +156,6 @@ def intervals(timestamps: Any, *, ends: Data | None = None, time_axis: int | Non
     source = np.maximum.accumulate(np.where(measured, np.arange(gaps.shape[-1]), first), axis=-1)
     source = np.concatenate([source, source[..., -1:]], axis=-1)
     return np.moveaxis(np.take_along_axis(gaps, source, axis=-1), -1, axis)
-
-
-def require_durations(dt: Any, kept: Any = None) -> None:
-    cure = "must be finite and 0 or more. From timestamps, write intervals(timestamps, ends=...)"
-    arrays.require_values("dt", dt, (dt >= 0) & (dt < math.inf), cure, kept)
 
 
 def _subtractable(times: np.ndarray) -> np.ndarray:
@@ -231,11 +188,3 @@ def _rate_of(discount: Any) -> Any:
     """−ln(discount), with a finite gradient at 0."""
     library = arrays.library_of(discount)
     return library.where(discount == 0, math.inf, 0 - library.log(library.where(discount == 0, 1, discount)))[()]
-
-
-def _series(x: Array) -> Array:
-    """(1 − exp(−x)) / x, where `x` is below `SMALL`."""
-    x, total = keep_where(x < SMALL, x), jnp.zeros_like(x)
-    for order in range(15 if x.dtype == jnp.float64 else 8, 0, -1):
-        total = 1 / math.factorial(order) - x * total
-    return total

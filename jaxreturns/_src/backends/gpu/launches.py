@@ -8,36 +8,54 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxreturns._src.axes import full_shape
 from jaxreturns._src.backends.gpu.machine import Machine, Ref
 from jaxreturns._src.backends.gpu.plan import Plan, make_plan
 from jaxreturns._src.backends.gpu.program import Program
 from jaxreturns._src.backends.gpu.tiles import Carry, TileSweep, value_before_chunk
-from jaxreturns._src.recurrence import Gain, Span, Sweep, full_shape
-
-Rule = Callable[[Any, Sweep], Any]
+from jaxreturns._src.backends.site import Site
+from jaxreturns._src.recurrence import Span
+from jaxreturns._src.routine import Rehearsal, Routine, Rule, Slot
 
 MOST_STEPS = 2**31 - 2**24
 """Indices are 32 bits wide, and the last chunk may reach beyond the edge."""
 
 
-def run(rule: Rule, operands: Any, axis: int, reverse: bool, machine: Machine = Machine()) -> Any:  # noqa: B008
-    """`rule(operands, sweep)`, with nothing but operands and results in memory."""
-    shape, rehearsal = full_shape(operands), _Rehearsal()
-    results = jax.eval_shape(lambda operands: rule(operands, rehearsal), operands)
-    if any(x.dtype.itemsize > 4 for x in jax.tree.leaves((results, rehearsal.calls))):
-        raise ValueError('backend="kernel" works in float32 but got float64. Write backend="blocked", or cast.')
+def run(routine: Routine, operands: Sequence[Array], site: Site, machine: Machine = Machine()) -> list[Array]:  # noqa: B008
+    """The routine's results, with nothing but operands and results in memory."""
+    shape = full_shape(operands)
+    if routine.dtype == jnp.float64:
+        raise ValueError(
+            'backend="kernel" works in float32 on a GPU but got float64. Write backend="blocked", or cast.'
+        )
     if math.prod(shape) > MOST_STEPS:
         raise ValueError(
             f'backend="kernel" takes up to {MOST_STEPS:,} steps a device but got {shape}. Write backend="blocked".'
         )
 
-    operands = jax.tree.map(_loadable, operands)
-    plan, summaries = make_plan(shape, axis, reverse), []
+    calls = _summary_types(routine)
+    plan, summaries = make_plan(shape, site.axis, routine.reverse), []
     if plan.chunks > 1:
         # A call's span may depend on the answers to earlier calls, so they are summarized in order.
-        for count in range(1, len(rehearsal.calls) + 1):
-            summaries.append(_launch(machine, plan, rule, operands, rehearsal.calls[:count], summaries))
-    return _launch(machine, plan, rule, operands, rehearsal.calls, summaries, results)
+        for count in range(1, len(calls) + 1):
+            summaries.append(_launch(machine, plan, routine.apply, operands, calls[:count], summaries))
+    results = _launch(machine, plan, routine.apply, operands, calls, summaries, _numbers(routine.results))
+    return routine.finish(results, shape, site.axis)
+
+
+def _summary_types(routine: Routine) -> list[Span]:
+    """The parts and dtypes of each sweep call's summary."""
+
+    def rehearse(operands: list[Array]) -> list[Span]:
+        rehearsal = Rehearsal(routine.reverse)
+        routine.values([_to_working_width(x) for x in operands], rehearsal)
+        return [span.then(span) for span, _ in rehearsal.calls]
+
+    return jax.eval_shape(rehearse, _numbers(routine.operands))
+
+
+def _numbers(slots: Sequence[Slot]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct((), slot.dtype) for slot in slots]
 
 
 def _launch(
@@ -102,32 +120,8 @@ def _walk(program: Program, load: Callable[[Array], Any], solve: Callable[..., A
     return lax.fori_loop(0, tiles, step, (first, load(first), carries))[2]
 
 
-def _loadable(x: Array) -> Array:
-    """XLA widens 8-bit floats and narrower types first, as Mosaic GPU cannot."""
-    return x if x.dtype.itemsize > 1 or x.dtype in (jnp.bool_, jnp.int8, jnp.uint8) else x.astype(jnp.float32)
-
-
 def _to_working_width(x: Array) -> Array:
     """Registers are 32 bits wide. The only float64 here is a Python number, which follows the arrays."""
     if jnp.issubdtype(x.dtype, jnp.floating):
         return x.astype(jnp.float32)
     return x.astype(jnp.int32) if x.dtype != jnp.bool_ and x.dtype.itemsize < 4 else x
-
-
-class _Rehearsal:
-    """A `Sweep` that solves nothing. It notes the parts and dtypes of each call's summary."""
-
-    def __init__(self) -> None:
-        self.calls: list[Span] = []
-
-    def solve(self, span: Span, initial: Array | None = None) -> tuple[Array, Array]:
-        number: Any = jax.ShapeDtypeStruct((), span.offset.dtype)
-        flag: Any = jax.ShapeDtypeStruct((), bool)
-        self.calls.append(Span(number, span.gain and Gain(number, number), None if span.cut is None else flag))
-        return span.offset, span.offset
-
-    def shift(self, x: Array, initial: Array | None = None) -> Array:
-        return self.solve(Span(x, cut=jnp.ones((), bool)))[1]
-
-    def last_row(self) -> Array:
-        return jnp.ones((), bool)

@@ -1,5 +1,6 @@
 """The recurrence on one tile, and what a tile hands to the next."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreturns._src.backends.gpu.program import Program
-from jaxreturns._src.recurrence import Gain, Span, keep_where, zero_where
+from jaxreturns._src.recurrence import Span, Sweep, keep_where, zero_where
 
 # Each is traced once, however many rows it is applied to.
-_then, _apply = jax.jit(Span.then), jax.jit(Span.apply)
+_then, _apply = jax.jit(Span.then), jax.jit(Span.step)
 
 
 class Carry(NamedTuple):
@@ -25,7 +26,8 @@ class Carry(NamedTuple):
     @classmethod
     def start(cls, program: Program, like: Span, value: Array) -> "Carry":
         zero = jnp.zeros((), like.offset.dtype)
-        span = Span(value, like.gain and Gain(zero + 1, zero), None if like.cut is None else jnp.zeros((), bool))
+        gain = like.gain and dataclasses.replace(like.gain, factor=zero + 1, decay=zero)
+        span = Span(value, gain, None if like.cut is None else jnp.zeros((), bool))
         return jax.tree.map(program.machine.spread, cls(span, zero))
 
     def past(self, tile: Span) -> "Carry":
@@ -39,17 +41,18 @@ class Carry(NamedTuple):
         return Carry(span, keep_where(jnp.abs(lost) < jnp.inf, lost))
 
 
-class TileSweep:
+class TileSweep(Sweep):
     """A `Sweep` over one tile. A rule makes the same calls on every tile, and each has its own carry."""
 
     def __init__(self, program: Program, tile: Array, carries: Sequence[Carry]) -> None:
         self.program, self.tile = program, tile
+        self.reverse, self.length = program.plan.reverse, program.plan.length
         self.waiting = list(carries)
         self.carries: list[Carry] = []
 
     def solve(self, span: Span, initial: Array | None = None) -> tuple[Array, Array]:
         program = self.program
-        span = span._replace(offset=program.machine.spread(span.offset, self.program.turns(0).size))
+        span = span._replace(offset=self.spread(span.offset))
         if not self.waiting:  # This launch only summarizes an earlier call, so the answer is never used.
             return span.offset, span.offset
         carry = self.waiting.pop(0)
@@ -68,11 +71,12 @@ class TileSweep:
             values.append(_apply(row, values[-1]))
         return program.join(values[1:]), program.join(values[:-1])
 
-    def shift(self, x: Array, initial: Array | None = None) -> Array:
-        return self.solve(Span(x, cut=jnp.ones((), bool)), initial)[1]
+    def row_number(self) -> Array:
+        turns = self.program.turns(self.tile)
+        return self.length - 1 - turns if self.reverse else turns
 
-    def last_row(self) -> Array:
-        return self.program.turns(self.tile) == 0
+    def spread(self, x: Array) -> Array:
+        return self.program.machine.spread(x, self.program.turns(0).size)
 
 
 def summarize(program: Program, rows: list[Span]) -> tuple[Span, list[tuple[Array, Span]]]:

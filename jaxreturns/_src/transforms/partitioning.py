@@ -1,34 +1,18 @@
-"""Giving each device its shard as it is, and what time shards tell each other."""
+"""Giving each device its shard as it is."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jaxreturns._src.backends import Site, blocked, scan
-from jaxreturns._src.recurrence import Span, full_shape, next_row, starting_from
+from jaxreturns._src.axes import Shape, full_shape
+from jaxreturns._src.backends.site import Site
 
 Local = Callable[[Sequence[Array], Site], list[Array]]
-
-
-def value_after_shard(span: Span, initial: Array | None, site: Site, reverse: bool) -> Array:
-    """The recurrence's value just beyond this device's rows, from one summary a shard and trajectory."""
-    assert site.time_shards is not None
-    summary = blocked.summarize(span, site.axis, reverse)
-    summaries = jax.tree.map(lambda x: gather_shards(jnp.broadcast_to(x, summary.offset.shape), site), summary)
-    starts = scan.solve(starting_from(summaries, initial, site.axis, reverse), site.axis, reverse)
-    after = next_row(starts, initial, site.axis, reverse)
-    return lax.dynamic_index_in_dim(after, lax.axis_index(site.time_shards), site.axis)
-
-
-def gather_shards(x: Array, site: Site) -> Array:
-    """Every time shard's `x`, end to end."""
-    return lax.all_gather(x, site.time_shards, axis=site.axis, tiled=True)
 
 
 def sharded_like(
@@ -48,14 +32,17 @@ def sharded_like(
     return call
 
 
-def partitioned(local: Local, operands: Sequence[Array], site: Site, devices: Sequence[Any], results: int) -> Any:
+def partitioned(
+    local: Local, operands: Sequence[Array], site: Site, devices: Sequence[Any], results: Sequence[Shape]
+) -> Any:
     """Have XLA's partitioner call `local` on each shard, whatever the sharding turns out to be."""
     from jax.experimental.custom_partitioning import custom_partitioning
 
     shape = full_shape(operands)
 
-    def partition(_mesh: Any, _operand_types: Any, result_types: Any) -> tuple[Any, ...]:
-        mesh, splits = _as_mesh(result_types[0].sharding, devices, len(shape))
+    def partition(_mesh: Any, operand_types: Any, result_types: Any) -> tuple[Any, ...]:
+        whole = next((x for x in (*result_types, *operand_types) if x.shape == shape), result_types[0])
+        mesh, splits = _as_mesh(whole.sharding, devices, len(shape))
         # Uneven shards would be padded with anything, so such an axis is gathered.
         splits = [
             names if names and size % math.prod(mesh.shape[name] for name in names) == 0 else None
@@ -69,13 +56,13 @@ def partitioned(local: Local, operands: Sequence[Array], site: Site, devices: Se
             with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):  # The caller's mesh means nothing here.
                 return local(shards, site._replace(time_shards=splits[site.axis]))
 
-        return mesh, on_shards, [sharding(shape)] * results, tuple(sharding(x.shape) for x in operands)
+        return mesh, on_shards, [sharding(sizes) for sizes in results], tuple(sharding(x.shape) for x in operands)
 
     def factors(sizes: tuple[int, ...], name: str) -> str:
         return " ".join(f"d{d}" if n == shape[d] else f"{name}_{d}" for d, n in enumerate(sizes))
 
     inputs = ", ".join(factors(x.shape, f"x{i}") for i, x in enumerate(operands))
-    outputs = ", ".join([factors(shape, "y")] * results)
+    outputs = ", ".join(factors(sizes, f"y{i}") for i, sizes in enumerate(results))
     function = custom_partitioning(lambda *operands: local(operands, site))
     function.def_partition(partition, decode_shardings=False, sharding_rule=f"{inputs} -> {outputs}")
     return function(*operands)
@@ -97,8 +84,9 @@ def _as_mesh(sharding: Any, devices: Sequence[Any], rank: int) -> tuple[Mesh, li
         names = ()
         while len(walk) > 1:
             stride = walk[1] - walk[0]
-            regular = np.cumprod(walk == walk[0] + stride * np.arange(len(walk))).sum()
-            size = int(regular) if len(walk) % regular == 0 else len(walk)
+            jumps = np.flatnonzero(np.diff(walk) != stride)
+            evenly_spaced = int(jumps[0]) + 1 if len(jumps) else len(walk)
+            size = evenly_spaced if len(walk) % evenly_spaced == 0 else len(walk)
             names = (f"axis{len(axes)}", *names)
             axes.append((-stride, size, names[0]))
             walk = walk[::size]

@@ -1,4 +1,4 @@
-"""The kernel's own edges: tiles, vectors and chunks, its refusals, and the checks that stand in for a card."""
+"""The GPU kernel's own edges: tiles, vectors and chunks, its refusals, and the checks that stand in for a card."""
 
 import types
 
@@ -10,10 +10,10 @@ from rollouts import RECURRENCES, arguments, assert_close, assert_matches_refere
 
 import jaxreturns as jr
 from jaxreturns._src import backends
-from jaxreturns._src.backends import kernel
 from jaxreturns._src.backends.gpu import plan
+from jaxreturns._src.backends.site import Site
 
-on_the_kernel = pytest.mark.parametrize("backend", ["kernel"], indirect=True)
+on_the_kernel = pytest.mark.parametrize("backend", ["mosaic"], indirect=True)
 
 
 @pytest.fixture
@@ -106,7 +106,7 @@ def test_narrow_inputs_and_numbers_as_flags(backend, floats, flags):
 @on_the_kernel
 def test_float64_is_refused_but_python_numbers_are_not(backend, x64):
     assert_matches_reference("vtrace", arguments("vtrace", rollout((700, 3)), max_rho=2.0), backend)
-    with pytest.raises(ValueError, match="works in float32 but got float64"):
+    with pytest.raises(ValueError, match="works in float32 on a GPU but got float64"):
         jr.discounted_returns(np.ones(4), gamma=0.9, backend=backend)
 
 
@@ -117,22 +117,21 @@ def test_more_steps_than_an_index_holds_are_refused(backend):
         call.lower(jax.ShapeDtypeStruct((2**16, 2**15), jnp.float32))
 
 
-def test_a_cpu_is_refused(monkeypatch):
-    monkeypatch.setattr(backends, "kernel", kernel)  # The module's back end may still be interpreting.
-    rewards = jax.device_put(np.ones(7, np.float32), jax.devices("cpu")[0])
-    with pytest.raises(RuntimeError, match=r"needs an NVIDIA GPU but is being compiled for 'cpu'.*blocked"):
-        jr.linear_recurrence(rewards, rewards, backend="kernel")
+def test_a_tpu_is_refused():
+    export = jax.export.export(jax.jit(lambda x: jr.linear_recurrence(x, x, backend="kernel")), platforms=["tpu"])
+    with pytest.raises(RuntimeError, match=r"needs a CPU or an NVIDIA GPU but is being compiled for 'tpu'.*blocked"):
+        export(np.ones(7, np.float32))
 
 
 def test_an_older_card_or_jax_is_refused(monkeypatch):
     def site(kind, capability):
-        return backends.Site(0, "cuda", device=types.SimpleNamespace(device_kind=kind, compute_capability=capability))
+        return Site(0, "cuda", device=types.SimpleNamespace(device_kind=kind, compute_capability=capability))
 
     with pytest.raises(RuntimeError, match="needs a Hopper card or newer but got A100"):
-        kernel(site("A100", "8.0"))
+        backends.select("kernel", site("A100", "8.0"))
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
     with pytest.raises(RuntimeError, match=r"needs jax 0\.12\.2 or newer"):
-        kernel(site("B200", "10.0"))
+        backends.select("kernel", site("B200", "10.0"))
 
 
 @pytest.fixture

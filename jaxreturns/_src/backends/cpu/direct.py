@@ -1,0 +1,101 @@
+"""The kernel on NumPy arrays as they lie in memory, with no XLA in between."""
+
+import ctypes
+import functools
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxreturns._src import host
+from jaxreturns._src.axes import Shape, full_shape, one_row
+from jaxreturns._src.backends.cpu import Access, compiler, layout, pool, runtime
+from jaxreturns._src.backends.cpu.kernels import Kernel, kernel_for
+from jaxreturns._src.backends.cpu.loop import Variant
+from jaxreturns._src.routine import Routine, Slot
+
+Launch = Callable[[Sequence[Any]], tuple[list[np.ndarray], int]]
+"""From arrays and floats to the results, and whether the alarm went off."""
+
+
+class Caller:
+    """A routine, for any shape.
+
+    Args:
+        routine: what to run.
+        scalars: the access of each operand that is a number or has rank 0, and `None` for the others.
+        has_alarm: whether the routine's last result is an alarm.
+        long_integers: whether to store int32 results as int64.
+    """
+
+    def __init__(
+        self, routine: Routine, scalars: tuple[Access | None, ...], has_alarm: bool = False, long_integers: bool = False
+    ) -> None:
+        results = routine.results[:-1] if has_alarm else routine.results
+        if long_integers:
+            results = tuple(Slot(np.dtype(np.int64), x.per_trajectory) if x.dtype == np.int32 else x for x in results)
+        self.routine, self.results, self.slots = routine, results, (*routine.operands, *results)
+        self.scalars = (*scalars, *[None] * len(results))
+        self.pack = struct.Struct("".join("d" if x == Access.NUMBER else "N" for x in self.scalars)).pack
+        self.cores, self.target = pool.cores(), compiler.this_machine()
+        self.kernels: dict[tuple[bool, tuple[Access, ...]], Kernel] = {}
+
+    def prepare(self, shape: Shape, axis: int, strides: list[Shape]) -> Launch:
+        """For operands with these strides, which are 0 where they are broadcast. Results per trajectory lack `axis`."""
+        results = []
+        for dtype, per_trajectory in self.results:
+            own_shape = shape[:axis] + shape[axis + 1 :] if per_trajectory else shape
+            results.append((own_shape, dtype, math.prod(own_shape) * dtype.itemsize))
+            strides.append(layout.dense_strides(one_row(shape, axis) if per_trajectory else shape, dtype.itemsize))
+        arrangement = layout.arrange(shape, axis, strides, self.slots, self.scalars)
+        kernel = self.kernels.get(arrangement[:2]) or self._compile(*arrangement[:2])
+        plan, workspace, threads = layout.make_plan(arrangement, kernel.demands, self.cores)
+        return functools.partial(_launch, _entry(), kernel.loop, plan, workspace, threads, self.pack, results)
+
+    def _compile(self, along_time: bool, accesses: tuple[Access, ...]) -> Kernel:
+        kernel = kernel_for(Variant(self.routine, self.results, along_time, accesses), self.target)
+        self.kernels[along_time, accesses] = kernel
+        pool.start(self.cores)
+        return kernel
+
+
+def _launch(
+    entry: Callable[..., int],
+    loop: int,
+    plan: bytes,
+    workspace_bytes: int,
+    threads: int,
+    pack: Callable[..., bytes],
+    result_types: list[tuple[Shape, np.dtype, int]],
+    operands: Sequence[Any],
+) -> tuple[list[np.ndarray], int]:
+    words, results = [x if type(x) is float else host.address(x) for x in operands], []
+    for shape, dtype, size in result_types:
+        result, start = host.allocate(shape, dtype, size)
+        results.append(result)
+        words.append(start)
+    if threads > 1:
+        pool.start(threads)  # A fork leaves none.
+    workspace = np.empty(workspace_bytes, np.uint8) if workspace_bytes else None
+    return results, entry(loop, plan, pack(*words), 0 if workspace is None else host.address(workspace))
+
+
+@functools.cache
+def _entry() -> Callable[..., int]:
+    word, block = ctypes.c_size_t, ctypes.c_char_p
+    return ctypes.CFUNCTYPE(word, word, block, block, word)(compiler.address_of(runtime.LAUNCH))
+
+
+def run(routine: Routine, operands: Sequence[np.ndarray], axis: int) -> list[np.ndarray]:
+    """As `run_routine` takes operands and gives results."""
+    shape = full_shape(operands)
+    caller = _caller(routine, tuple(None if x.ndim else Access.SCALAR for x in operands))
+    results, _ = caller.prepare(shape, axis, [np.broadcast_to(x, shape).strides for x in operands])(operands)
+    return [
+        np.expand_dims(x, axis) if slot.per_trajectory else x for x, slot in zip(results, caller.results, strict=True)
+    ]
+
+
+_caller = functools.cache(Caller)

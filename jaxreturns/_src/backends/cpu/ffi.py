@@ -1,0 +1,39 @@
+"""The kernel as a call in an XLA program."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxreturns._src.axes import full_shape, one_row
+from jaxreturns._src.backends.cpu import Access, compiler, layout, pool
+from jaxreturns._src.backends.cpu.kernels import Kernel, kernel_for
+from jaxreturns._src.backends.cpu.loop import Variant
+from jaxreturns._src.backends.site import Site
+from jaxreturns._src.routine import Routine
+
+
+def run(routine: Routine, operands: Sequence[Array], site: Site) -> list[Array]:
+    shape, slots = full_shape(operands), routine.results
+    results = [jax.ShapeDtypeStruct(one_row(shape, site.axis) if x.per_trajectory else shape, x.dtype) for x in slots]
+    arrays = [*operands, *results]
+    strides = [layout.dense_strides(x.shape or (1,) * len(shape), x.dtype.itemsize) for x in arrays]
+    scalars = [None if x.ndim else Access.SCALAR for x in arrays]
+
+    arrangement = layout.arrange(shape, site.axis, strides, (*routine.operands, *slots), scalars)
+    kernel = kernel_for(Variant(routine, slots, arrangement.along_time, arrangement.accesses), compiler.this_machine())
+    plan, workspace, threads = layout.make_plan(arrangement, kernel.demands, pool.cores())
+    _register(kernel)
+    pool.start(threads)
+
+    sizes = np.array([math.prod(x.shape) * x.dtype.itemsize for x in results], np.int64)
+    call = jax.ffi.ffi_call(kernel.name, [*results, jax.ShapeDtypeStruct((workspace,), np.uint8)])
+    return list(call(*operands, plan=np.frombuffer(plan, np.int64), sizes=sizes))[:-1]
+
+
+@functools.cache
+def _register(kernel: Kernel) -> None:
+    jax.ffi.register_ffi_target(kernel.name, jax.ffi.pycapsule(kernel.handler), platform="cpu")

@@ -1,0 +1,238 @@
+"""A routine as one function, which solves some turns of a strip of columns."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from llvmlite import ir
+
+from jaxreturns._src.backends.cpu import Access, memory, queues
+from jaxreturns._src.backends.cpu.code import WORD, WORD_BYTES, Code, Value, Variable, Word
+from jaxreturns._src.backends.cpu.lanes import Rows, Trajectories
+from jaxreturns._src.backends.cpu.layout import FIELD, Demands
+from jaxreturns._src.backends.cpu.operations import BOOL, Vectors, type_name
+from jaxreturns._src.graph import Node
+from jaxreturns._src.routine import Routine, Slot
+
+
+class Variant(NamedTuple):
+    """All that a loop's code depends on, the processor aside. No size is among it."""
+
+    routine: Routine
+    results: tuple[Slot, ...]
+    """Those that are stored. If the routine has one more, it is an alarm: the loop says whether it was ever set."""
+    along_time: bool
+    accesses: tuple[Access, ...]
+
+
+class Loop:
+    """Writes `name(addresses, plan, columns, first_turn, stop_turn, state, queues) -> alarm`.
+
+    `addresses` has each array's row 0 in the strip's first column. `state` holds the strip's carries between calls.
+    """
+
+    def __init__(self, module: ir.Module, name: str, variant: Variant, lanes: int) -> None:
+        self.routine, self.results, self.along_time, self.accesses = variant
+        self.graph, self.reverse = self.routine.outline.graph, self.routine.reverse
+        self.code = code = Code(module, name, 7)
+        self.vectors = Vectors(code, lanes, self.routine.dtype)
+        self.lanes = (Rows if self.along_time else Trajectories)(self.vectors, self.reverse)
+
+        needed = self.graph.needed_for(self.graph.outputs)
+        calls = {place: self.graph.nodes[place] for place in needed if self.graph.nodes[place].operation == "reach"}
+        carried = {place: node for place, node in calls.items() if node.detail.kind in ("solve", "shift")}
+        self.carries = {place: Variable(code, self.vectors.type(node.dtype)) for place, node in carried.items()}
+        self.windows = [place for place, node in calls.items() if node.detail.kind == "window"]
+        self.demands = Demands(lanes, len(self.carries), len(self.windows), self.routine.window)
+        self.alarm = Variable(code, self.vectors.type(BOOL))
+        self._write()
+
+    def _write(self) -> None:
+        code, lanes = self.code, self.vectors.lanes
+        addresses, plan, columns, first_turn, stop_turn, state, self.queues = code.parameters
+        count, strides = len(self.accesses), plan.at(len(FIELD))
+        self.length, self.reach, visit = plan[FIELD.length], plan[FIELD.reach], plan[FIELD.visit]
+        self.origins = [addresses[array] for array in range(count)]
+        self.time_strides = [strides[array] for array in range(count)]
+        self.column_strides = [strides[count + array] for array in range(count)]
+        self.scalars = {
+            number: self._decoded(number, self._load(number, self.origins[number], None))
+            for number in self.graph.inputs_read()
+            if self.accesses[number] in (Access.NUMBER, Access.SCALAR)
+        }
+        self.alarm.set(self.vectors.constant(0, BOOL))
+
+        with code.loop(first_turn, stop_turn, visit) as start:
+            stop = code.least(start + visit, stop_turn)
+            with code.loop(0, columns, 1 if self.along_time else lanes) as column:
+                saved = state if self.along_time else state + column * (len(self.carries) * WORD_BYTES)
+                self._take_carries(saved, start, column, columns - column)
+                with code.loop(start, stop, lanes if self.along_time else 1) as turn:
+                    self._solve_vector(turn, column, stop - turn if self.along_time else columns - column)
+                self._leave_carries(saved, columns - column)
+
+        alarms = self.alarm.get()
+        alarm = code.intrinsic(f"vector.reduce.or.{type_name(alarms.type)}", alarms.type.element, alarms)
+        code.finish(Word(code, code.builder.zext(alarm, WORD)))
+
+    def _take_carries(self, saved: Word, turn: Word, column: Word, columns_left: Word) -> None:
+        with self.code.either(turn.equals(0), likely=False) as (at_the_start, later):
+            with at_the_start:
+                self._start_carries(column, columns_left)
+            with later:
+                for place, carry in zip(self._saved_places(saved), self.carries.values(), strict=True):
+                    value = place.load(self._saved_type(carry))
+                    carry.set(self.code.builder.trunc(value, carry.kind) if value.type != carry.kind else value)
+
+    def _leave_carries(self, saved: Word, columns_left: Word) -> None:
+        builder = self.code.builder
+        values = [carry.get() for carry in self.carries.values()]
+
+        def save(values: Sequence[Value]) -> None:
+            for place, carry, value in zip(self._saved_places(saved), self.carries.values(), values, strict=True):
+                place.store(builder.zext(value, self._saved_type(carry)) if _is_flags(carry) else value)
+
+        save(values)
+        if not self.along_time:
+            # States are compared bit for bit, so lanes beyond the edge must not keep what they were given.
+            with self.code.when(columns_left < self.vectors.lanes):
+                live = self._live(columns_left)
+                save([builder.select(live, value, value.type(None)) for value in values])
+
+    def _saved_places(self, saved: Word) -> list[Word]:
+        return [saved.at(number * self.vectors.lanes) for number in range(len(self.carries))]
+
+    def _saved_type(self, carry: Variable) -> Value:
+        return self.vectors.type(np.dtype(np.uint8)) if _is_flags(carry) else carry.kind
+
+    def _start_carries(self, column: Word, columns_left: Word) -> None:
+        """Each call's `initial`, which is made from operands that do not change with time."""
+        live = None if self.along_time else self._live(columns_left)
+        for place, carry in self.carries.items():
+            node = self.graph.nodes[place]
+            initial = node.detail.arguments.unflatten(node.inputs)[-1]
+            if initial is None:
+                carry.set(carry.kind(None))
+                continue
+            inputs = dict(self.scalars)
+            for number in self.graph.inputs_read([initial]) - inputs.keys():
+                first = self.origins[number] + column * self.column_strides[number]
+                inputs[number] = self._decoded(number, self._load(number, first, live))
+            carry.set(self.vectors.translate(self.graph, [initial], inputs)[0])
+        if self.windows:
+            with self.code.loop(0, self._queues_a_window(columns_left) * len(self.windows)) as number:
+                queues.empty(self.queues + number * queues.queue_bytes(self.reach))
+
+    def _solve_vector(self, turn: Word, column: Word, left: Word) -> None:
+        """`left` lanes are within the arrays, or all if it is more."""
+        code, vectors, operands = self.code, self.vectors, len(self.routine.operands)
+        # In a reverse sweep along time, lanes run in memory's order, so the first is solved last.
+        row = self.length - turn - (vectors.lanes if self.along_time else 1) if self.reverse else turn
+        firsts = [
+            origin + row * time_stride + column * column_stride
+            for origin, time_stride, column_stride in zip(self.origins, *self._strides(), strict=True)
+        ]
+        is_whole = left >= vectors.lanes
+
+        loaded = {
+            number: Variable(code, vectors.type(memory.stored_dtype(self.routine.operands[number].dtype)))
+            for number in sorted(self.graph.inputs_read() - self.scalars.keys())
+        }
+        with code.either(is_whole, likely=True) as branches:
+            for branch, whole in zip(branches, (True, False), strict=True):
+                with branch:
+                    live = None if whole else self._live(left)
+                    for number, bits in loaded.items():
+                        bits.set(self._load(number, firsts[number], live))
+        inputs = self.scalars | {number: self._decoded(number, bits.get()) for number, bits in loaded.items()}
+
+        followings: dict[int, Value] = {}
+
+        def reach(place: int, node: Node, inputs: list[Value]) -> Value:
+            if node.detail.kind == "following":
+                return followings[node.inputs[0]]
+            return self._sweep_call(place, node, inputs, row, left, followings)
+
+        values = vectors.translate(self.graph, self.graph.outputs, inputs, reach)
+        if len(values) > len(self.results):
+            self.alarm.set(code.builder.or_(self.alarm.get(), values.pop()))
+        self._store(values, firsts[operands:], turn, left, is_whole)
+
+    def _sweep_call(
+        self, place: int, node: Node, inputs: list[Value], row: Word, left: Word, followings: dict[int, Value]
+    ) -> Value:
+        vectors, kind, arguments = self.vectors, node.detail.kind, node.detail.arguments.unflatten(inputs)
+        if kind == "length":
+            return vectors.repeat_word(self.length)
+        if kind == "row_number":
+            offsets = range(vectors.lanes) if self.along_time else [0] * vectors.lanes
+            return vectors.builder.add(vectors.repeat_word(row), vectors.sequence(offsets))
+        if kind == "window":
+            (window, mask), size = arguments, queues.queue_bytes(self.reach)
+            wanted = self._live(left) if mask is None else vectors.builder.and_(self._live(left), mask)
+            first = self.queues + self._queues_a_window(left) * size * self.windows.index(place)
+            step = self.code.word(0 if self.along_time else size)
+            return queues.push_lanes(vectors, window, wanted, first, step, self.reach, self.reverse)
+
+        carry = self.carries[place]
+        if kind == "solve":
+            result, followings[place], handed_on = self.lanes.solve(arguments[0], carry.get())
+        else:
+            result, handed_on = self.lanes.shift(arguments[0], arguments[1], carry.get())
+        carry.set(handed_on)
+        return result
+
+    def _store(self, values: list[Value], firsts: list[Word], turn: Word, left: Word, is_whole: Word) -> None:
+        code, vectors, per_step, per_trajectory = self.code, self.vectors, [], []
+        for value, place, first, slot in zip(values, self.graph.outputs, firsts, self.results, strict=False):
+            rounded = vectors.convert(value, self.graph.nodes[place].dtype, slot.dtype)
+            bits = vectors.convert(rounded, slot.dtype, memory.stored_dtype(slot.dtype))
+            (per_trajectory if slot.per_trajectory else per_step).append((bits, first))
+
+        with code.either(is_whole, likely=True) as branches:
+            for branch, whole in zip(branches, (True, False), strict=True):
+                with branch:
+                    live = None if whole else self._live(left)
+                    for bits, first in per_step:
+                        memory.store(vectors, bits, first, live)
+        if not per_trajectory:
+            return
+        with code.when(self.length - turn <= (vectors.lanes if self.along_time else 1)):
+            for bits, first in per_trajectory:
+                if self.along_time:
+                    lane = code.word(vectors.lanes) - left if self.reverse else left - 1
+                    first.store(code.builder.extract_element(bits, lane.value))
+                else:
+                    memory.store(vectors, bits, first, self._live(left))
+
+    def _strides(self) -> tuple[list[Word | int], list[Word | int]]:
+        """In time and over the columns, as constants where the access says what they are."""
+        slots = (*self.routine.operands, *self.results)
+        strides: tuple[list[Word | int], list[Word | int]] = list(self.time_strides), list(self.column_strides)
+        for array, (slot, access) in enumerate(zip(slots, self.accesses, strict=True)):
+            if access != Access.STRIDED:
+                strides[0 if self.along_time else 1][array] = slot.dtype.itemsize * (access == Access.DENSE)
+        return strides
+
+    def _load(self, number: int, first: Word, live: Value | None) -> Value:
+        stride = (self.time_strides if self.along_time else self.column_strides)[number]
+        return memory.load(
+            self.vectors, self.routine.operands[number].dtype, self.accesses[number], first, stride, live
+        )
+
+    def _decoded(self, number: int, bits: Value) -> Value:
+        return memory.decode(self.vectors, self.routine.operands[number].dtype, bits)
+
+    def _live(self, left: Word) -> Value:
+        """The `left` lanes that are solved first. The others come last, so that nothing depends on them."""
+        vectors, order = self.vectors, range(self.vectors.lanes)
+        turns = vectors.sequence(order[::-1] if self.along_time and self.reverse else order)
+        return vectors.builder.icmp_signed("<", turns, vectors.repeat_word(self.code.least(left, vectors.lanes)))
+
+    def _queues_a_window(self, columns_left: Word) -> Word:
+        return self.code.word(1) if self.along_time else self.code.least(columns_left, self.vectors.lanes)
+
+
+def _is_flags(carry: Variable) -> bool:
+    """LLVM would store a vector of flags as bits."""
+    return carry.kind.element == ir.IntType(1)

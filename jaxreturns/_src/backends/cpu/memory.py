@@ -1,0 +1,74 @@
+"""Loading and storing a vector. Lanes that are not `live` touch no memory, so no tail reaches past an array."""
+
+import jax.numpy as jnp
+import numpy as np
+from llvmlite import ir
+
+from jaxreturns._src.backends.cpu import Access
+from jaxreturns._src.backends.cpu.code import POINTER, Value, Word
+from jaxreturns._src.backends.cpu.operations import BOOL, INT32, INT64, Vectors, element_type, type_name
+
+_FLOAT32, _UINT16 = np.dtype(np.float32), np.dtype(np.uint16)
+_UNALIGNED = ir.IntType(32)(1)
+
+
+def stored_dtype(dtype: np.dtype) -> np.dtype:
+    """As it is moved: a flag is a byte, and half precision is its bits."""
+    return np.dtype(np.uint8) if dtype == BOOL else _UINT16 if dtype in (np.float16, jnp.bfloat16) else dtype
+
+
+def load(vectors: Vectors, dtype: np.dtype, access: Access, first: Word, stride: Word, live: Value | None) -> Value:
+    """The stored bits of the entries from the address `first`, `stride` bytes apart. `None` means all lanes."""
+    code, kind = vectors.code, vectors.type(stored_dtype(dtype))
+    if access == Access.NUMBER:
+        return vectors.repeat(code.builder.bitcast(first.value, element_type(dtype)))
+    if access in (Access.SCALAR, Access.REPEATED):
+        return vectors.repeat(first.load(kind.element))
+    if access == Access.DENSE and live is None:
+        return first.load(kind)
+
+    name, source = "load", first.pointer
+    if access == Access.STRIDED:
+        offsets = code.builder.mul(vectors.repeat(stride.value), vectors.sequence(range(vectors.lanes), INT64))
+        addresses = code.builder.add(vectors.repeat(first.value), offsets)
+        name, source = "gather", code.builder.inttoptr(addresses, ir.VectorType(POINTER, vectors.lanes))
+    live = vectors.constant(1, BOOL) if live is None else live
+    name = f"masked.{name}.{type_name(kind)}.{type_name(source.type)}"
+    return code.intrinsic(name, kind, source, _UNALIGNED, live, ir.Constant(kind, None))
+
+
+def decode(vectors: Vectors, dtype: np.dtype, bits: Value) -> Value:
+    """What `load` gave, as a value to work with."""
+    if dtype == np.float16:
+        return _from_float16(vectors, vectors.convert(bits, _UINT16, INT32))
+    if dtype == jnp.bfloat16:
+        top_half = vectors.builder.shl(vectors.convert(bits, _UINT16, INT32), vectors.constant(16, INT32))
+        return vectors.builder.bitcast(top_half, vectors.type(_FLOAT32))
+    return vectors.convert(bits, stored_dtype(dtype), dtype)
+
+
+def store(vectors: Vectors, x: Value, first: Word, live: Value | None) -> None:
+    """Results are dense."""
+    if live is None:
+        first.store(x)
+    else:
+        vectors.code.intrinsic(
+            f"masked.store.{type_name(x.type)}.p0", ir.VoidType(), x, first.pointer, _UNALIGNED, live
+        )
+
+
+def _from_float16(vectors: Vectors, bits: Value) -> Value:
+    """By hand, as not every processor has the instruction, and without denormals, which are flushed."""
+    builder, floats = vectors.builder, vectors.type(_FLOAT32)
+
+    def whole(number: int) -> Value:
+        return vectors.constant(number, INT32)
+
+    magnitude = builder.and_(bits, whole(0x7FFF))
+    is_tiny, is_finite = (builder.icmp_signed("<", magnitude, whole(limit)) for limit in (0x0400, 0x7C00))
+    new_bias = builder.select(is_finite, whole((127 - 15) << 23), whole((255 - 31) << 23))
+    ordinary = builder.add(builder.shl(magnitude, whole(13)), new_bias)
+    tiny = builder.fmul(builder.sitofp(magnitude, floats), vectors.constant(2.0**-24, _FLOAT32))
+    unsigned = builder.select(is_tiny, builder.bitcast(tiny, bits.type), ordinary)
+    sign = builder.shl(builder.and_(bits, whole(0x8000)), whole(16))
+    return builder.bitcast(builder.or_(unsigned, sign), floats)
