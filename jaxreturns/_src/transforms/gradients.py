@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxreturns._src.recurrence import Span, Sweep, keep_where
@@ -111,7 +112,7 @@ def _replay(
     def function(*varying: Array) -> list[Array]:
         replayer = _Replayer(sweep, routine.reverse, answers, link)
         results = routine.values(replaced(primals, varied, varying), replayer)
-        return [sweep.spread(x) for x in chosen(results, outputs)]
+        return [replayer.spread(x) for x in chosen(results, outputs)]
 
     # Spread over the rows, an operand gets each row's cotangent apart. Widened, it gets it unrounded.
     point = [sweep.spread(x.astype(routine.working_dtype(sweep))) for x in chosen(primals, varied)]
@@ -152,9 +153,15 @@ class _Replayer(_Wrapper):
     def __init__(self, inner: Sweep, reverse: bool, answers: Sequence[Array], link: Linker) -> None:
         super().__init__(inner, reverse)
         self.answers, self.link = iter(answers), link
+        self.shape = inner.spread(jnp.zeros((), jnp.float32)).shape
+
+    def spread(self, x: Array) -> Array:
+        """The real sweep's way may have no derivative."""
+        return jnp.broadcast_to(x, self.shape)
 
     def solve(self, span: Span, initial: Array | None = None) -> tuple[Array, Array]:
         following = self._answer(span.offset)
+        initial = None if initial is None else self.spread(initial)
         if is_float(following.dtype):
             following = self.link(self.inner, following, span.apply(following), initial, span)
         return span.apply(following), following
@@ -163,6 +170,7 @@ class _Replayer(_Wrapper):
         if among is not None:
             return super().shift(x, initial, among)
         following = self._answer(x)
+        initial = None if initial is None else self.spread(initial)
         return self.link(self.inner, following, self.spread(x), initial, None) if is_float(x.dtype) else following
 
     def _answer(self, like: Array) -> Array:
@@ -203,4 +211,4 @@ def _link_backwards(sweep: Sweep, following: Array, y: Array, initial: Array | N
         return None, y_cotangent, None if initial is None else total, None
 
     link.defvjp(lambda following, y, initial, span: (following, span), backward)
-    return link(following, y, None if initial is None else sweep.spread(initial), span)
+    return link(following, y, initial, span)
