@@ -93,10 +93,11 @@ class Contract:
         self._require_present(inputs)
         shape = np.shape(inputs[self.owner])
         axis = shapes.find_time_axis(self.owner, shape, time_axis)
+        mask = np.shape(inputs["mask"]) if "mask" in inputs else None
         for name, label, array in _arrays(inputs):
             if not isinstance(array, float):
                 arrays.require_real(label, array)
-            self.require_shape(name, label, np.shape(array), shape, axis, has_mask="mask" in inputs)
+            self.require_shape(name, label, np.shape(array), shape, axis, mask)
         self.require_combination(inputs)
 
         def with_time_axis(x: Any) -> Any:
@@ -116,8 +117,10 @@ class Contract:
                 "reward_kind='rate') if rewards are per unit of time, or 'amount' if they are per step."
             )
 
-    def require_shape(self, name: str, label: str, got: Shape, shape: Shape, axis: int, has_mask: bool) -> None:
-        """For an array that is the argument `name`, or the part of it called `label`."""
+    def require_shape(
+        self, name: str, label: str, got: Shape, shape: Shape, axis: int, mask: Shape | None = None
+    ) -> None:
+        """For an array that is the argument `name`, or the part of it called `label`. `mask` is that one's shape."""
         extent = self.kinds[name].extent
         if extent == "exact":
             self._refuse_near_misses(name, got, shape, axis)
@@ -125,7 +128,7 @@ class Contract:
         elif extent == "trajectory":
             shapes.require_per_trajectory(label, got, shape, axis)
         elif extent == "ends":
-            shapes.require_end_flags(label, got, self.owner, shape, axis, "mask" if has_mask else None)
+            shapes.require_end_flags(label, got, self.owner, shape, axis, mask)
         else:
             shapes.require_fit(label, got, self.owner, shape)
 
@@ -168,10 +171,12 @@ def one_successor_at_most(function: str, given: Collection[str]) -> None:
     """Every contract has this need."""
     if "last_value" in given and "next_values" in given:
         raise Refusal("got both next_values and last_value. Drop last_value: next_values already ends with it.")
-    if "last_value" in given and "truncated" in given:
+    if "last_value" in given and "truncated" in given and "rewards" in given:
+        passed_on = ["truncated", *(name for name in ("terminated", "mask") if name in given and "mask" in given)]
         raise Refusal(
             "got truncated with last_value, but the row after a truncation belongs to another episode. Write "
-            "next_values=adapters.next_values(values, last_value, autoreset=..., ...) in place of last_value."
+            "next_values=adapters.next_values(values, last_value, autoreset=..., "
+            f"{''.join(f'{name}={name}, ' for name in passed_on)}time_axis=...) in place of last_value."
         )
 
 

@@ -133,7 +133,7 @@ def _prepare(
         elif extent == "trajectory" and own_shape == batch:
             strides.append((*own_strides[:axis], 0, *own_strides[axis:]))
         else:
-            contract.require_shape(name, name, own_shape, shape, axis, has_mask=False)
+            contract.require_shape(name, name, own_shape, shape, axis)
             strides.append(tuple([0 if n == 1 else step for n, step in zip(own_shape, own_strides, strict=True)]))
 
     results = call.kernel.results

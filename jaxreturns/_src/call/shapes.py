@@ -41,28 +41,33 @@ def require_fit(name: str, shape: Shape, owner: str, full: Shape) -> None:
         raise Refusal(f"{name} has shape {shape} but {owner} has {full}. {_how_to_fit(name, shape, full)}.")
 
 
-def require_end_flags(name: str, shape: Shape, owner: str, full: Shape, axis: int, mask: str | None = None) -> None:
-    """As `require_fit`, but an array must say which rows it means. `mask` is the name of the call's, if it has one."""
+def require_end_flags(name: str, shape: Shape, owner: str, full: Shape, axis: int, mask: Shape | None = None) -> None:
+    """As `require_fit`, but an array must say which rows it means. `mask` is the shape of the call's, if it has one."""
     if not shape or (fits(shape, full) and shape[axis] == full[axis]):
         return
-    kept = mask or f"np.ones({full}, bool)"
+    batch = batch_shape(full, axis)
+    kept = f"np.ones({full}, bool)" if mask is None else "mask" if mask == full else f"np.broadcast_to(mask, {full})"
 
-    def placed(flags: str) -> str:
-        return f"For one flag a trajectory, write {name}=adapters.place_scores({flags}, {kept}, time_axis={axis})"
+    def placed(flags: str, has_batch_shape: bool) -> str:
+        flags = flags if has_batch_shape else f"np.broadcast_to({flags}, {batch})"
+        return f"{name}=adapters.place_scores({flags}, {kept}, time_axis={axis})"
 
-    problem, cures = f"{name} has shape {shape} but {owner} has {full}", []
+    problem, by_trajectory, by_step = f"{name} has shape {shape} but {owner} has {full}", [], []
     if fits(shape, full):
         problem += ", so each flag would end every step"
-        flags = f"{name}[{':, ' * axis}0]"
-        if shape != one_row(full, axis):
-            flags = f"np.broadcast_to({flags}, {batch_shape(full, axis)})"
-        cures.append(placed(flags))
-    elif shape == batch_shape(full, axis):
-        cures.append(placed(name))
-    forms = [_indexed(name, axes, full) for axes in _placements(shape, full) if axis in axes]
-    if forms and len(shape) < len(full):
-        cures.append(f"For flags by step, write {' or '.join(forms)}")
-    raise Refusal(f"{problem}. {'. '.join(cures) or _how_to_fit(name, shape, full)}.")
+        by_trajectory = [placed(f"{name}[{':, ' * axis}0]", shape == one_row(full, axis))]
+    elif shape == batch:
+        by_trajectory = [placed(name, True)]
+    else:
+        by_trajectory = [placed(_indexed(name, axes, batch), False) for axes in _placements(shape, batch)]
+    if len(shape) < len(full):
+        by_step = [f"{name}={_indexed(name, axes, full)}" for axes in _placements(shape, full) if axis in axes]
+
+    forms = {"one flag a trajectory": by_trajectory, "flags by step": by_step}
+    cures = [f"For {meaning}, write {' or '.join(calls)}" for meaning, calls in forms.items() if calls]
+    if not cures:
+        cures = [f"Write {name}[..., 0]" if shape == (*full, 1) else f"Give one flag a step, with the shape {full}"]
+    raise Refusal(f"{problem}. {'. '.join(cures)}.")
 
 
 def require_shape(name: str, shape: Shape, owner: str, full: Shape) -> None:
