@@ -25,7 +25,7 @@ from jaxreturns._src.estimators.n_step import n_step_returns, n_step_transitions
 from jaxreturns._src.estimators.off_policy import retrace, vtrace
 from jaxreturns._src.estimators.on_policy import discounted_returns, gae, lambda_returns
 from jaxreturns._src.estimators.totals import episode_totals
-from jaxreturns._src.helpers.baselines import group_advantages, normalize
+from jaxreturns._src.helpers.baselines import group_advantages
 from jaxreturns._src.helpers.diagnosis import check_rollout
 from jaxreturns._src.helpers.horizons import (
     continuous_discount,
@@ -36,7 +36,9 @@ from jaxreturns._src.helpers.horizons import (
     intervals,
     rate_for_horizon,
 )
-from jaxreturns.types import Advantages, EpisodeTotals, NStep, Running
+from jaxreturns._src.helpers.reward_scaling import scale_rewards
+from jaxreturns._src.helpers.whitening import moments, normalize
+from jaxreturns.types import Advantages, EpisodeTotals, Moments, NStep, Running, RunningScale, ScaledRewards
 
 __version__ = "0.1.0"
 
@@ -44,8 +46,11 @@ __all__ = [
     "Advantages",
     "ContinuousDiscount",
     "EpisodeTotals",
+    "Moments",
     "NStep",
     "Running",
+    "RunningScale",
+    "ScaledRewards",
     "adapters",
     "check_rollout",
     "choose_backend",
@@ -61,11 +66,13 @@ __all__ = [
     "intervals",
     "lambda_returns",
     "linear_recurrence",
+    "moments",
     "n_step_returns",
     "n_step_transitions",
     "normalize",
     "rate_for_horizon",
     "reference",
     "retrace",
+    "scale_rewards",
     "vtrace",
 ]

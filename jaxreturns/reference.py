@@ -5,17 +5,18 @@ rest of the package, and no arithmetic.
 """
 
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxreturns._src.call.arrays import as_array, names_refusals
+from jaxreturns._src.call.arrays import Refusal, names_refusals
 from jaxreturns._src.call.estimator import Estimator
 from jaxreturns._src.durations import ContinuousDiscount, Discount
 from jaxreturns._src.estimators import linear, n_step, off_policy, on_policy, totals
+from jaxreturns._src.helpers import baselines, reward_scaling, whitening
 from jaxreturns._src.helpers.horizons import geometric_return
-from jaxreturns.types import Advantages, Data, EpisodeTotals, NStep, Running
+from jaxreturns.types import Advantages, Data, EpisodeTotals, Moments, NStep, Running, RunningScale, ScaledRewards
 
 __all__ = [
     "discounted_returns",
@@ -25,10 +26,12 @@ __all__ = [
     "group_advantages",
     "lambda_returns",
     "linear_recurrence",
+    "moments",
     "n_step_returns",
     "n_step_transitions",
     "normalize",
     "retrace",
+    "scale_rewards",
     "vtrace",
 ]
 
@@ -326,34 +329,154 @@ def episode_totals(
     return EpisodeTotals(fields[0], fields[1], Running(fields[2], fields[3]))
 
 
+def _are_tied(values: np.ndarray, given: Any) -> bool:
+    """Whether `values`, taken from the argument `given`, are as good as equal."""
+    precision = np.float64 if getattr(given, "dtype", None) == np.float64 else np.float32
+    return not len(values) or np.ptp(values) <= 4 * float(np.spacing(precision(np.abs(values).max())))
+
+
+def _pools(x: Any, mask: Any, axes: tuple[int, ...]) -> tuple[np.ndarray, list[tuple[Any, np.ndarray]]]:
+    """`x` in float64, and for each pool its index among the pools and which entries are its kept ones."""
+    values = np.asarray(x, np.float64)
+    kept = np.broadcast_to(np.asarray(True if mask is None else mask) != 0, values.shape)
+    others = [axis for axis in range(values.ndim) if axis not in axes]
+    positions = np.moveaxis(np.indices(values.shape)[others], 0, -1)
+    indices = np.ndindex(*(values.shape[axis] for axis in others))
+    return values, [(index, kept & (positions == np.array(index, int)).all(-1)) for index in indices]
+
+
+def _without_axis_name(axis_name: Hashable | None) -> None:
+    if axis_name is not None:
+        raise Refusal("got axis_name, but NumPy has no mapped axes. Pass the whole array instead.")
+
+
+@names_refusals
+@_quietly
+def moments(
+    x: Data,
+    *,
+    mask: Data | None = None,
+    axis: int | Sequence[int] | None = None,
+    axis_name: Hashable | None = None,
+    running: Moments | None = None,
+) -> Moments:
+    """See `jaxreturns.moments`."""
+    _without_axis_name(axis_name)
+    given, kept, axes = whitening.checked_batch(x, mask, axis, None)
+    values, pools = _pools(given, kept, axes)
+    earlier = (0, 0, 0) if running is None else whitening.checked_moments("running", running, values.shape, axes)
+    nothing = np.zeros([size for axis, size in enumerate(values.shape) if axis not in axes])
+    fields: list[Any] = [np.array(nothing + np.asarray(part)) for part in earlier]
+    count, mean, variance = fields
+    for index, members in pools:
+        count[index], mean[index], variance[index] = _including(
+            values[members], count[index], mean[index], variance[index]
+        )
+    return Moments(count, mean, variance)
+
+
+def _including(new: np.ndarray, count: Any, mean: Any, variance: Any) -> tuple[Any, Any, Any]:
+    """Moments, with the values `new` added."""
+    total = count + len(new)
+    if not len(new):
+        return count, mean, variance
+    joint_mean = (count * mean + new.sum()) / total
+    squares = count * (variance + (mean - joint_mean) ** 2) + np.sum((new - joint_mean) ** 2)
+    return total, joint_mean, squares / total
+
+
 @names_refusals
 @_quietly
 def normalize(
-    x: Data, *, mask: Data | None = None, axis: int | Sequence[int] | None = None, ddof: int = 0
+    x: Data,
+    *,
+    mask: Data | None = None,
+    axis: int | Sequence[int] | None = None,
+    ddof: int = 0,
+    eps: float = 0,
+    axis_name: Hashable | None = None,
+    moments: Moments | None = None,
 ) -> np.ndarray:
     """See `jaxreturns.normalize`."""
-    values = np.asarray(as_array("x", x), np.float64)
-    kept = np.broadcast_to(np.asarray(True if mask is None else mask) != 0, values.shape)
-    over: Any = {"axis": tuple(axis) if isinstance(axis, Sequence) else axis, "where": kept, "keepdims": True}
-    count = np.sum(kept, **over)
-    centred = values - np.sum(values, **over) / count
-    constant = np.max(values, initial=-np.inf, **over) == np.min(values, initial=np.inf, **over)
-    deviation = np.sqrt(np.sum(centred**2, **over) / (count - ddof))
-    return np.where(~kept | constant | (count <= ddof), 0, centred / deviation)
+    _without_axis_name(axis_name)
+    given, kept, axes = whitening.checked_batch(x, mask, axis, None)
+    ddof, eps = whitening.checked_ddof(ddof), whitening.checked_eps(eps)
+    values, pools = _pools(given, kept, axes)
+    others = None if moments is None else whitening.checked_moments("moments", moments, values.shape, axes)
+    results = np.zeros_like(values)
+    for index, members in pools:
+        own = values[members]
+        if others is None:
+            count, mean, variance = _including(own, 0, 0, 0)
+            tied = _are_tied(own, given)
+        else:
+            count, mean, variance = (float(np.asarray(part)[index] if np.ndim(part) else part) for part in others)
+            tied = _are_tied(mean + np.sqrt(variance) * np.array([-1, 1]), others.mean)
+        if count > ddof and not tied:
+            results[members] = (own - mean) / (np.sqrt(variance * count / (count - ddof)) + eps)
+    return results
 
 
 @names_refusals
 @_quietly
 def group_advantages(
-    scores: Data, *, groups: Any, baseline: str = "mean", scale: bool = True, ddof: int = 1
+    scores: Data,
+    *,
+    groups: Data | None = None,
+    group_size: int | None = None,
+    mask: Data | None = None,
+    baseline: baselines.Baseline = "mean",
+    scale: bool | baselines.Scale = True,
+    eps: float = 0,
+    ddof: int = 1,
 ) -> np.ndarray:
     """See `jaxreturns.group_advantages`."""
-    values, ids = np.asarray(as_array("scores", scores), np.float64), np.asarray(groups)
+    given, ids, kept, grouping = baselines.checked_groups(scores, groups, group_size, mask, baseline, scale, ddof)
+    values, eps = np.asarray(given, np.float64), whitening.checked_eps(eps)
+    ids = np.arange(len(values)) // grouping.group_size if grouping.group_size else np.asarray(ids)
+    kept = np.asarray(True if kept is None else kept) != 0
+    kept = np.broadcast_to(kept.reshape(kept.shape + (1,) * (values.ndim - kept.ndim)), values.shape)
+
     advantages = np.zeros_like(values)
-    for group in np.unique(ids):
-        own = values[ids == group]
-        if own.min() == own.max() or (scale and len(own) <= ddof):
-            continue
-        others = {"mean": own.mean(), "leave_one_out": (own.sum() - own) / (len(own) - 1)}[baseline]
-        advantages[ids == group] = (own - others) / (own.std(ddof=ddof) if scale else 1)
+    for column in np.ndindex(values.shape[ids.ndim :]):
+        column_values, column_kept = values[..., *column], kept[..., *column]
+        for group in np.unique(ids):
+            members = (ids == group) & column_kept
+            own = column_values[members]
+            sample = column_values[column_kept] if grouping.scale == "batch" else own
+            if _are_tied(own, given) or (
+                grouping.scale != "none" and (len(sample) <= ddof or _are_tied(sample, given))
+            ):
+                continue
+            others = own.mean() if baseline == "mean" else (own.sum() - own) / (len(own) - 1)
+            divisor = 1 if grouping.scale == "none" else sample.std(ddof=ddof) + eps
+            advantages[..., *column][members] = (own - others) / divisor
     return advantages
+
+
+@names_refusals
+@_quietly
+def scale_rewards(
+    rewards: Data,
+    *,
+    gamma: Discount,
+    terminated: Data | None = None,
+    truncated: Data | None = None,
+    mask: Data | None = None,
+    clip: float = 10,
+    running: RunningScale | None = None,
+    time_axis: int | None = None,
+) -> ScaledRewards:
+    """See `jaxreturns.scale_rewards`."""
+    r = _Rollout(reward_scaling.DISCOUNTED_SUMS, locals() | {"running": None, "clip": None})
+    limit, unweighted = reward_scaling.checked_clip(clip), np.moveaxis(np.asarray(rewards, np.float64), r.axis, 0)
+    sums, seen = reward_scaling.checked_running(running, r.nothing.shape)
+    sums, seen = r.nothing + np.asarray(sums), tuple(map(np.float64, seen))
+    scaled = r.empty()
+    for t in range(r.length):
+        sums = r.carry(t, r.backup(t, sums), sums)
+        seen = _including(sums[r.mask[t]], *seen)
+        scaled[t] = np.clip(unweighted[t] / np.sqrt(seen[2] + 1e-8), -limit, limit)
+        sums = np.where(r.flagged[t], 0, sums)
+    fields: list[Any] = [sums, *seen]
+    return ScaledRewards(r.result(scaled), RunningScale(fields[0], Moments(*fields[1:])))

@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
+import numpy as np
 from jax import Array
+
+from jaxreturns._src import host
 
 Data: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
 """A number, a list, a NumPy array or a JAX array."""
@@ -43,5 +46,59 @@ class EpisodeTotals(NamedTuple):
     running: Running
 
 
-for _results in (Advantages, NStep, Running, EpisodeTotals):
+class Moments(NamedTuple):
+    """How many values there were, their mean, and their mean squared distance from it."""
+
+    count: Array  # pyright: ignore[reportIncompatibleMethodOverride]
+    mean: Array
+    variance: Array
+
+    def merge(self, other: "Moments") -> "Moments":
+        """The moments of both sets of values together, such as those of two processes.
+
+        Args:
+            other: moments of the same shape. Both may hold numbers, arrays or tensors.
+
+        Returns:
+            `Moments` in the same array library.
+
+        >>> Moments(2, 2.0, 1.0).merge(Moments(2, 6.0, 1.0))
+        Moments(count=4, mean=4.0, variance=5.0)
+        """
+        parts = (*self, *other)
+        if len(sizes := {tuple(np.shape(x)) for x in parts} - {()}) > 1:
+            raise ValueError(f"merge: the moments have the shapes {sorted(sizes)}. Make both with the same axis=.")
+        on_devices = [x for x in parts if isinstance(x, Array)]
+        place = host.place_for(on_devices) if on_devices else None
+        if place is None:
+            return Moments(*_merged(*parts))
+        dtype = np.result_type(np.float32, *(x.dtype for x in on_devices if x.dtype.kind == "f"))
+        merged = _merged(*(np.asarray(x, np.float64) for x in parts))
+        return Moments(*(place.as_jax(np.asarray(x, dtype)) for x in merged))
+
+
+def _merged(count: Any, mean: Any, variance: Any, other_count: Any, other_mean: Any, other_variance: Any) -> Any:
+    """With operators alone, which every array library has."""
+    total = count + other_count
+    divisor = total + 1e-30  # It changes no total but 0.
+    share, other_share, gap = count / divisor, other_count / divisor, other_mean - mean
+    between = (share * gap) * (other_share * gap)
+    return total, mean + other_share * gap, share * variance + other_share * other_variance + between
+
+
+class RunningScale(NamedTuple):
+    """Each trajectory's discounted sum so far, and the moments of all such sums."""
+
+    returns: Array
+    moments: Moments
+
+
+class ScaledRewards(NamedTuple):
+    """Rewards over the deviation of their discounted sums, and what the next window carries on from."""
+
+    rewards: Array
+    running: RunningScale
+
+
+for _results in (Advantages, NStep, Running, EpisodeTotals, Moments, RunningScale, ScaledRewards):
     jax.export.register_namedtuple_serialization(_results, serialized_name=f"jaxreturns.{_results.__name__}")

@@ -16,6 +16,7 @@ from jaxreturns.torch import adapters  # noqa: E402
 from jaxreturns.torch.crossing import for_tensors  # noqa: E402
 from jaxreturns.torch.deferral import deferred  # noqa: E402
 from jaxreturns.torch.lengths import with_few_lengths  # noqa: E402
+from jaxreturns.types import Moments, RunningScale, ScaledRewards  # noqa: E402
 
 discounted_returns = with_few_lengths(jaxreturns.discounted_returns)
 gae = with_few_lengths(jaxreturns.gae)
@@ -27,7 +28,9 @@ retrace = with_few_lengths(jaxreturns.retrace)
 linear_recurrence = with_few_lengths(jaxreturns.linear_recurrence, owner="b")
 episode_totals = with_few_lengths(jaxreturns.episode_totals, forwards=True, masked=True)
 normalize = with_few_lengths(jaxreturns.normalize, owner="x", masked=True)
+scale_rewards = with_few_lengths(jaxreturns.scale_rewards, forwards=True, masked=True)
 
+moments = for_tensors(jaxreturns.moments)
 group_advantages = for_tensors(jaxreturns.group_advantages)
 geometric_return = for_tensors(jaxreturns.geometric_return)
 discount_factor = for_tensors(jaxreturns.discount_factor)
@@ -39,6 +42,9 @@ check_rollout = for_tensors(jaxreturns.check_rollout, differentiable=False)
 continuous_discount = deferred(jaxreturns.continuous_discount)
 
 __all__ = [
+    "Moments",
+    "RunningScale",
+    "ScaledRewards",
     "adapters",
     "check_rollout",
     "continuous_discount",
@@ -53,10 +59,12 @@ __all__ = [
     "intervals",
     "lambda_returns",
     "linear_recurrence",
+    "moments",
     "n_step_returns",
     "n_step_transitions",
     "normalize",
     "rate_for_horizon",
     "retrace",
+    "scale_rewards",
     "vtrace",
 ]

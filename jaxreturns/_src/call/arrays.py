@@ -11,7 +11,6 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.core import Tracer
 
 Arguments = ParamSpec("Arguments")
@@ -48,7 +47,10 @@ def as_array(name: str, value: Any) -> Any:
     if isinstance(value, int | float):
         return float(value)
     if isinstance(value, np.ma.MaskedArray):
-        raise Refusal(f"{name} is a NumPy masked array, whose mask would be lost. Write {name}.data and mask=.")
+        raise Refusal(
+            f"{name} is a NumPy masked array, whose mask would be lost. "
+            f"Pass {name}.data, and write mask=~np.ma.getmaskarray({name})."
+        )
     if isinstance(value, Mapping):
         raise Refusal(_about_mapping(name, value))
     try:
@@ -56,11 +58,42 @@ def as_array(name: str, value: Any) -> Any:
     except jax.errors.TracerArrayConversionError:
         return jnp.asarray(value)
     except ValueError:
-        raise Refusal(f"{name} has rows of different lengths. Pad them, and write mask=.") from None
+        cure = "Pad them, and pass a mask that is false on the padding"
+        raise Refusal(f"{name} has rows of different lengths. {cure}.") from None
     require_real(name, array)
     if array.ndim == 0:
         return float(array)
     return array if array.dtype.isnative and array.itemsize <= 8 else array.astype(np.float64)
+
+
+def as_real(name: str, value: Any) -> Any:
+    """`as_array`, for a function that has no contract to check a JAX array's dtype."""
+    array = as_array(name, value)
+    if isinstance(array, jax.Array):
+        require_real(name, array)
+    return array
+
+
+def as_number(name: str, value: Any) -> Any:
+    """A `float`, or a JAX scalar. A switch is refused, as it would pass for 0 or 1."""
+    if type(value) is float or type(value) is int:
+        return float(value)
+    number = None if value is None or isinstance(value, bool | np.bool_ | str) else as_real(name, value)
+    if number is None or np.ndim(number):
+        raise Refusal(f"{name} is {value!r} but must be a single number.")
+    return number
+
+
+def as_ids(name: str, value: Any) -> Any:
+    """An array of anything that can be compared. On the host that includes strings."""
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, Mapping | np.ma.MaskedArray):
+        return as_array(name, value)
+    try:
+        return np.asarray(value)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(value)
 
 
 def _about_mapping(name: str, value: Mapping[Any, Any]) -> str:
@@ -87,7 +120,7 @@ def is_flag(x: Any) -> Any:
 
 def as_flags(name: str, value: Any, kept: Any = None) -> Any:
     """Host flags as booleans, after checking that they are 0 or 1."""
-    flags = as_array(name, value)
+    flags = as_real(name, value)
     if isinstance(flags, jax.Array) or getattr(flags, "dtype", None) == np.bool_:
         return flags
     judged = require_values(name, flags, is_flag(flags), FLAG_RULE, kept)
@@ -163,10 +196,6 @@ def settled(results: Result, *operands: Any) -> Result:
             if not isinstance(result, Tracer):
                 result.block_until_ready()
     return results
-
-
-def is_set(flags: Array | None) -> Array | None:
-    return flags if flags is None or flags.dtype == jnp.bool_ else flags != 0
 
 
 def library_of(*values: Any) -> Any:

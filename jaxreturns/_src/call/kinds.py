@@ -1,6 +1,7 @@
 """The kinds of argument: what shape each has, what values it may hold, and how it is converted."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -36,6 +37,7 @@ VALUE = Kind("exact")
 TRAJECTORY = Kind("trajectory")
 GAIN = Kind("broadcast", is_gain=True)
 CLIP = Kind("broadcast", lambda x: x >= 0, "must be 0 or more. Write math.inf for no clipping")
+AMOUNT = Kind("broadcast", lambda x: (x >= 0) & (x < math.inf), "must be finite and 0 or more")
 DISCOUNT = Kind(
     "broadcast",
     lambda x: (x >= 0) & (x <= 1),

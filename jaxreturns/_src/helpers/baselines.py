@@ -1,144 +1,202 @@
-"""Centring and scaling advantages, over a batch or within groups."""
+"""Advantages without a critic: each score against the others in its group."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, get_args
+from types import ModuleType
+from typing import Any, Literal, NamedTuple, get_args
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.core import Tracer
 
-from jaxreturns._src.call import arrays, shapes
+from jaxreturns._src.axes import Shape
+from jaxreturns._src.call import arrays, helper_call, shapes
 from jaxreturns._src.call.arrays import Refusal, names_refusals
-from jaxreturns._src.recurrence import keep_where, zero_where
-from jaxreturns._src.transforms.partitioning import sharded_like
+from jaxreturns._src.helpers import pools, whitening
+from jaxreturns._src.helpers.primitives import AnyArray, frozen
 from jaxreturns.types import Data
 
 Baseline = Literal["mean", "leave_one_out"]
-Pool = Callable[[str, Array], Array]
-"""The `"sum"`, `"min"` or `"max"` of each entry's peers, broadcastable to the entries."""
+Scale = Literal["group", "batch", "none"]
+
+_BASELINES, _SCALES = get_args(Baseline), get_args(Scale)
 
 
-@names_refusals
-def normalize(x: Data, *, mask: Data | None = None, axis: int | Sequence[int] | None = None, ddof: int = 0) -> Array:
-    """Zero mean and unit deviation. Constant input, a single sample and masked entries give 0.
+class Grouping(NamedTuple):
+    """The checked settings of a call."""
 
-    There is no epsilon, so the result does not depend on the unit of `x`. A sharded `x` is
-    normalised as a whole.
-
-    Args:
-        x: usually advantages.
-        mask: false entries are left out of the statistics.
-        axis: the axis or axes to pool over. The default is all of them.
-        ddof: the variance is divided by `count − ddof`. PyTorch's `std` uses 1.
-
-    >>> print(normalize([1, 3, 100], mask=[1, 1, 0]))
-    [-1.  1.  0.]
-    """
-    values: Any = arrays.for_jax(arrays.as_array("x", x))
-    kept = None if mask is None else arrays.as_flags("mask", mask)
-    if kept is not None:
-        shapes.require_fit("mask", np.shape(kept), "x", np.shape(values))
-    axes = None
-    if axis is not None:
-        axes = tuple(arrays.static_integer("axis", a) for a in (axis if isinstance(axis, Sequence) else [axis]))
-        if not all(-np.ndim(values) <= a < np.ndim(values) for a in axes):
-            raise Refusal(f"axis is {axis} but x has shape {np.shape(values)}. Write axis=None for all axes.")
-    if _would_be_rounded(values) and not isinstance(kept, Tracer):
-        usable = np.isfinite(values) & (True if kept is None else np.asarray(kept) != 0)
-        values = values - values.sum(axes, where=usable, keepdims=True) / usable.sum(axes, keepdims=True).clip(1)
-    return arrays.settled(_normalize(values, kept, axes, _degrees(ddof)), values, kept)
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _normalize(x: Array, mask: Array | None, axes: tuple[int, ...] | None, ddof: int) -> Array:
-    def pool(how: str, entries: Array) -> Array:
-        return getattr(jnp, how)(entries, axes, keepdims=True)
-
-    x = _as_floats("x", x)
-    if mask is not None and mask.dtype != jnp.bool_:
-        x = keep_where((mask == 0) | (mask == 1), x, jnp.nan)
-    return _standardize(x, arrays.is_set(mask), pool, ddof, scale=True)[0] if x.size else x
+    group_size: int | None
+    baseline: Baseline
+    scale: Scale
+    ddof: int
 
 
 @names_refusals
 def group_advantages(
-    scores: Data, *, groups: Any, baseline: Baseline = "mean", scale: bool = True, ddof: int = 1
+    scores: Data,
+    *,
+    groups: Data | None = None,
+    group_size: int | None = None,
+    mask: Data | None = None,
+    baseline: Baseline = "mean",
+    scale: bool | Scale = True,
+    eps: float = 0,
+    ddof: int = 1,
 ) -> Array:
-    """One advantage a sequence, against the others with its group id. A group of one, or of equals, gives 0.
+    """One advantage a sequence, against the others in its group: `(score − baseline) / (deviation + eps)`.
 
-    The defaults are GRPO (Shao et al., 2024), with no epsilon. `baseline="leave_one_out", scale=False`
-    is RLOO (Ahmadian et al., 2024).
+    The defaults are GRPO (Shao et al., 2024). `baseline="leave_one_out", scale=False` is RLOO
+    (Ahmadian et al., 2024). A group of one gives 0, and so does one whose scores all lie within 4 units
+    in the last place of the largest: float64's for float64 input, and otherwise float32's.
 
     Args:
-        scores: one number a sequence.
-        groups: ids in any order, with the shape of `scores`. On the host they may be strings.
+        scores: one a sequence. Axes beyond those of `groups`, or beyond the first with `group_size`,
+            are columns, such as several rewards, and each is treated by itself.
+        groups: ids in any order. On the host they may be strings. Give this or `group_size`.
+        group_size: so many neighbours along the first axis make a group. Nothing is sorted.
+        mask: one flag a sequence, or one a score. A masked score is not read, and its advantage is 0.
         baseline: subtract the group's `"mean"`, or the mean of its other members.
-        scale: divide by the group's standard deviation.
+        scale: divide by the deviation of the `"group"` (or `True`), by that of all kept scores in the
+            `"batch"`, or by `"none"` (or `False`).
+        eps: only to match another library.
         ddof: the variance is divided by `count − ddof`.
+
+    Returns:
+        An array of the shape of `scores`.
 
     >>> print(group_advantages([1, 5, 3, 5], groups=["a", "b", "a", "b"], scale=False))
     [-1.  0.  1.  0.]
+    >>> print(group_advantages([1, 2, 3, 0, 2, 4], group_size=3))
+    [-1.  0.  1. -1.  0.  1.]
     """
-    arrays.require_choice("baseline", baseline, get_args(Baseline))
-    values: Any = arrays.for_jax(arrays.as_array("scores", scores))
-    shapes.require_shape("groups", np.shape(groups), "scores", np.shape(values))
-    if not isinstance(groups, jax.Array):
-        _, firsts, groups = np.unique(groups, return_index=True, return_inverse=True)
-        if _would_be_rounded(values):
-            values = values - values.ravel()[firsts][groups]
-    return arrays.settled(_group_advantages(values, groups, baseline, bool(scale), _degrees(ddof)), values)
+    values, ids, kept, grouping = checked_groups(scores, groups, group_size, mask, baseline, scale, ddof)
+    is_numbered = isinstance(ids, np.ndarray)
+    if is_numbered:  # JAX has no strings, and would wrap long integers around.
+        ids = np.unique(ids, return_inverse=True)[1].astype(np.int32)
+    return helper_call.run(
+        _group_advantages,
+        *(values, ids, kept, whitening.checked_eps(eps)),
+        dtype=helper_call.result_dtype(values),
+        like_first=True,
+        grouping=grouping,
+        is_numbered=is_numbered,
+        ties_in=whitening.tie_dtype(values),
+    )
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _group_advantages(scores: Array, groups: Array, baseline: Baseline, scale: bool, ddof: int) -> Array:
-    def advantages(scores: Array, groups: Array) -> Array:
-        numbers = jnp.unique(groups, return_inverse=True, size=groups.size)[1].ravel()
+def _group_advantages(
+    xp: ModuleType,
+    scores: AnyArray,
+    ids: AnyArray,
+    mask: AnyArray,
+    eps: AnyArray,
+    *,
+    grouping: Grouping,
+    is_numbered: bool,
+    ties_in: np.dtype,
+) -> AnyArray:
+    if mask is not None and xp.ndim(mask):
+        mask = mask.reshape(mask.shape + (1,) * (scores.ndim - mask.ndim))
+    scores, kept = whitening.masked_floats(xp, scores, mask)
+    shape, size = scores.shape, grouping.group_size
+    if not scores.size:
+        return xp.zeros_like(scores)
+    sequences = len(scores) if size else xp.size(ids)
+    columns = scores.size // sequences
 
-        def pool(how: str, entries: Array) -> Array:
-            return getattr(jax.ops, f"segment_{how}")(entries, numbers, groups.size)[numbers]
+    def arranged(x: AnyArray) -> AnyArray:
+        """As [sequence, column], or as [member, group, column]."""
+        x = x if x.shape == shape else xp.broadcast_to(x, shape)
+        if not size:
+            return x.reshape(sequences, columns)
+        members_first = x.reshape(-1, size, columns).swapaxes(0, 1)
+        # NumPy is slow to reduce a short axis unless that is the slowest in memory.
+        return np.ascontiguousarray(members_first) if xp is np else members_first
 
-        centred, count = _standardize(scores.ravel(), None, pool, ddof, scale)
-        if baseline == "leave_one_out":
-            centred *= count / jnp.maximum(count - 1, 1)
-        return centred.reshape(scores.shape)
-
-    scores = _as_floats("scores", scores)
-    return sharded_like(scores, advantages)(scores, groups) if scores.size else scores
-
-
-def _standardize(x: Array, mask: Array | None, pool: Pool, ddof: int, scale: bool) -> tuple[Array, Array]:
-    """`x` less its peers' mean, over their deviation if `scale`. Also returns how many they are."""
-    count = pool("sum", keep_where(mask, jnp.ones_like(x, jnp.int32))).astype(x.dtype)
-
-    # Entries are first measured from the largest, and in units of their range. Then a large mean cannot
-    # swamp the spread, no square overflows, and equal entries give exactly 0. Neither alters the result.
-    below = keep_where(mask, x - pool("max", keep_where(mask, lax.stop_gradient(x), -jnp.inf)))
-    centred = keep_where(mask, below - pool("sum", below) / jnp.maximum(count, 1))
-    if not scale:
-        return centred, count
-    width = -pool("min", lax.stop_gradient(below))
-    centred /= jnp.where(width > 0, width, 1)
-    squares = pool("sum", centred * centred)
-    undefined = (squares == 0) | (count <= ddof)
-    inverse = lax.rsqrt(jnp.where(undefined, 1, squares / jnp.maximum(count - ddof, 1)))
-    return keep_where(mask, zero_where(undefined, centred * inverse)), count
-
-
-def _as_floats(name: str, x: Array) -> Array:
-    arrays.require_real(name, x)
-    return x.astype(arrays.working_dtype(x))
-
-
-def _would_be_rounded(values: Any) -> bool:
-    """Host float64 is centred before JAX rounds it, or a large mean would take the spread with it."""
-    return isinstance(values, np.ndarray) and values.dtype == np.float64 and not jax.enable_x64.value
+    if size:
+        peers = pools.AlongAxes(xp, (0,))
+    else:
+        if not is_numbered:
+            ids = xp.unique(ids, return_inverse=True, **({} if xp is np else {"size": sequences}))[1]
+        peers = pools.ByNumber(xp, ids.ravel(), columns)
+    advantages = _compare(peers, arranged(scores), None if kept is None else arranged(kept), eps, grouping, ties_in)
+    return (advantages.swapaxes(0, 1) if size else advantages).reshape(shape)
 
 
-def _degrees(ddof: Any) -> int:
-    ddof = arrays.static_integer("ddof", ddof)
-    if ddof < 0:
-        raise Refusal(f"ddof is {ddof}. Write 0 for the population deviation, or 1 for the sample's.")
-    return ddof
+def _compare(
+    peers: pools.Pools, scores: AnyArray, kept: AnyArray | None, eps: AnyArray, grouping: Grouping, ties_in: np.dtype
+) -> AnyArray:
+    xp, centred = peers.xp, pools.centre(peers, scores, kept, ties_in)
+    if grouping.scale == "group":
+        entries, _, factor = pools.standardize(peers, centred, grouping.ddof, eps)
+    else:
+        # A tie gives 0, but keeps the gradient that any other group has.
+        entries, factor = centred.entries, xp.ones_like(centred.count)
+        entries -= xp.where(peers.spread(centred.tied), frozen(xp, entries), 0)
+    if grouping.scale == "batch":
+        batch = pools.AlongAxes(xp, tuple(range(scores.ndim - 1)))
+        _, unit, inverse = pools.standardize(batch, pools.centre(batch, scores, kept, ties_in), grouping.ddof, eps)
+        factor = factor * (inverse / unit)
+    if grouping.baseline == "leave_one_out":
+        factor = factor * (centred.count / xp.maximum(centred.count - 1, 1))
+    return whitening.scaled(xp, entries, peers.spread(factor), kept)
+
+
+def checked_groups(
+    scores: Data,
+    groups: Data | None,
+    group_size: int | None,
+    mask: Data | None,
+    baseline: Baseline,
+    scale: bool | Scale,
+    ddof: int,
+) -> tuple[Any, Any, Any, Grouping]:
+    """The scores, the ids and the mask as arrays, and the settings."""
+    arrays.require_choice("baseline", baseline, _BASELINES)
+    if (groups is None) == (group_size is None):
+        raise Refusal(
+            f"got {'neither groups nor' if groups is None else 'both groups and'} group_size. Write only "
+            "groups=..., with one id a sequence, or only group_size=... if so many neighbours make a group."
+        )
+    values, ids, kept = arrays.as_real("scores", scores), None, None
+    shape = np.shape(values)
+    if groups is None:
+        group_size, by_sequence = _checked_size(group_size, shape), shape[:1]
+    else:
+        ids = helper_call.fetched_for(values, arrays.as_ids("groups", groups))
+        by_sequence = ids.shape
+        _require_leading(by_sequence, shape)
+    if mask is not None:
+        kept = helper_call.fetched_for(values, arrays.as_flags("mask", mask))
+        if np.shape(kept) != by_sequence:
+            shapes.require_fit("mask", np.shape(kept), "scores", shape)
+    return values, ids, kept, Grouping(group_size, baseline, _checked_scale(scale), whitening.checked_ddof(ddof))
+
+
+def _checked_scale(scale: Any) -> Scale:
+    if isinstance(scale, str) and scale in _SCALES:
+        return scale  # pyright: ignore[reportReturnType]
+    if isinstance(scale, Tracer) or (isinstance(scale, int | np.bool_ | np.integer) and scale in (0, 1)):
+        return "group" if arrays.static_bool("scale", scale) else "none"
+    raise Refusal(f"scale is {scale!r}. Write True or 'group', 'batch', or False or 'none'.")
+
+
+def _checked_size(group_size: Any, shape: Shape) -> int:
+    size = arrays.static_integer("group_size", group_size)
+    if size < 1:
+        raise Refusal(f"group_size is {size} but must be at least 1.")
+    if not shape or shape[0] % size:
+        cure = "For groups of different sizes, write groups=... with one id a sequence"
+        if shape[1:] == (size,):
+            cure = "If each row is a group, pass scores.ravel()"
+        raise Refusal(f"group_size is {size}, which does not divide the first axis of scores, {shape}. {cure}.")
+    return size
+
+
+def _require_leading(ids: Shape, scores: Shape) -> None:
+    if ids == scores or (ids and ids == scores[: len(ids)]):
+        return
+    cure = "Give one id a sequence, and put any columns of scores on its last axes"
+    if len(ids) == 2 and ids == (*scores[:1], 1):
+        cure = "Write groups=groups[:, 0], which keeps any columns apart"
+    elif len(scores) == 2 and ids == scores[1:]:
+        cure = "Columns go last: pass scores.T"
+    raise Refusal(f"groups has shape {ids} but scores has {scores}. {cure}.")

@@ -59,7 +59,14 @@ def check_rollout(
     """Report what looks wrong in a rollout. It takes an estimator's arguments, and runs on the host.
 
     It finds NaNs and infinities that would be read, rewards on masked rows, discounts and flags
-    out of range, and unflagged rows where `next_values[t]` is not `values[t + 1]`.
+    out of range, unflagged rows where `next_values[t]` is not `values[t + 1]`, and a time axis of
+    length 1 beside longer axes.
+
+    Args:
+        rewards: as for `gae`. So are the other arguments, all of which are optional here.
+
+    Returns:
+        A report to print, with `ok` and `findings`.
 
     >>> print(check_rollout([1, 1, 5], mask=[1, 1, 0]))
     rewards: not 0 on a masked row, where it is dropped (rows: 1, first at [2])
@@ -81,6 +88,11 @@ def check_rollout(
             first = tuple(map(int, np.unravel_index(rows.argmax(), rows.shape)))
             findings.append(Finding(argument, problem, int(rows.sum()), first))
 
+    if shape[axis] == 1 and max(shape) > 1:
+        problem = f"time has length 1 in the shape {shape}, so nothing is carried along it"
+        if axis == len(shape) - 1:
+            problem += ". TorchRL's [batch, time, 1] needs time_axis=-2"
+        note("time_axis", problem, np.ones(shape, bool))
     for name, x in data.items():
         if isinstance(x, ContinuousDiscount):
             note("dt", "negative or not finite", kept & ~(np.isfinite(x.dt) & (x.dt >= 0)))

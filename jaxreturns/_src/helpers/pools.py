@@ -1,0 +1,145 @@
+"""Which entries are each other's peers, and the statistics that peers share."""
+
+import abc
+import math
+from collections.abc import Hashable
+from types import ModuleType
+from typing import Literal, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxreturns._src.helpers.primitives import AnyArray, fresh, frozen, overwrite
+
+Reduction = Literal["sum", "min", "max"]
+
+TIE = 4
+"""Values that all lie within so many units in the last place are equal."""
+
+_UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
+_OF_NOTHING = {"sum": 0, "min": math.inf, "max": -math.inf}
+_COLLECTIVES = {"sum": lax.psum, "min": lax.pmin, "max": lax.pmax}
+
+
+class Pools(abc.ABC):
+    """A split of an array's entries into pools."""
+
+    xp: ModuleType
+
+    @abc.abstractmethod
+    def reduce(self, how: Reduction, x: AnyArray) -> AnyArray:
+        """One number a pool."""
+
+    @abc.abstractmethod
+    def spread(self, statistic: AnyArray) -> AnyArray:
+        """One number a pool, in a form that broadcasts to its entries."""
+
+    def count(self, x: AnyArray, kept: AnyArray | None) -> AnyArray:
+        ones = self.xp.ones(x.shape, np.int32) if kept is None else self.xp.broadcast_to(kept, x.shape)
+        return self.reduce("sum", ones).astype(x.dtype)
+
+
+class AlongAxes(Pools):
+    """Entries that differ only along `axes`, and along the mapped axis `axis_name`."""
+
+    def __init__(self, xp: ModuleType, axes: tuple[int, ...], axis_name: Hashable | None = None) -> None:
+        self.xp, self.axes, self.axis_name = xp, axes, axis_name
+
+    def reduce(self, how: Reduction, x: AnyArray) -> AnyArray:
+        if self.xp is not np:
+            own = getattr(self.xp, how)(x, self.axes, keepdims=True, initial=_OF_NOTHING[how])
+            return own if self.axis_name is None else _COLLECTIVES[how](own, self.axis_name)
+        if how == "sum" and x.dtype == np.float32:
+            # NumPy adds up pairwise only along the fastest axis. Along the others float32 would drift.
+            return np.add.reduce(x, self.axes, np.float64, keepdims=True).astype(np.float32)
+        return _UFUNCS[how].reduce(x, self.axes, keepdims=True, initial=_OF_NOTHING[how])
+
+    def spread(self, statistic: AnyArray) -> AnyArray:
+        return statistic
+
+    def count(self, x: AnyArray, kept: AnyArray | None) -> AnyArray:
+        if kept is not None or self.xp is not np:
+            return super().count(x, kept)
+        shape = [1 if axis in self.axes else size for axis, size in enumerate(x.shape)]
+        return np.full(shape, math.prod([x.shape[axis] for axis in self.axes]), x.dtype)
+
+
+class ByNumber(Pools):
+    """In each column of a matrix, the rows that have the same one of `numbers`, which count from 0."""
+
+    def __init__(self, xp: ModuleType, numbers: AnyArray, columns: int) -> None:
+        self.xp, self.numbers = xp, numbers
+        if xp is np:
+            # NumPy's scatters are fast in one dimension only.
+            self.cells = numbers if columns == 1 else (numbers[:, None] * columns + np.arange(columns)).ravel()
+            self.shape = (int(numbers.max()) + 1, columns)
+
+    def reduce(self, how: Reduction, x: AnyArray) -> AnyArray:
+        if self.xp is not np:
+            x = x.astype(np.int32) if x.dtype == np.bool_ else x
+            return getattr(jax.ops, f"segment_{how}")(x, self.numbers, len(self.numbers))
+        if how == "sum":
+            sums = np.bincount(self.cells, x.ravel()).reshape(self.shape)
+            return sums.astype(np.float32) if x.dtype == np.float32 else sums
+        extremes = np.full(self.shape, _OF_NOTHING[how], x.dtype)
+        _UFUNCS[how].at(extremes.ravel(), self.cells, x.ravel())
+        return extremes
+
+    def spread(self, statistic: AnyArray) -> AnyArray:
+        return statistic.take(self.numbers, axis=0)
+
+
+class Centred(NamedTuple):
+    """Entries less their pool's mean, and 0 where they are masked. The other fields have one number a pool."""
+
+    entries: AnyArray
+    count: AnyArray
+    mean: AnyArray
+    width: AnyArray
+    """From the smallest entry to the largest. Like `tied`, it is `None` unless it was asked for."""
+    tied: AnyArray
+
+
+def centre(pools: Pools, x: AnyArray, kept: AnyArray | None, ties_in: np.dtype | None = None) -> Centred:
+    """`ties_in` is the dtype whose last place decides which pools are tied."""
+    xp, dropped = pools.xp, None if kept is None else ~kept
+    count = pools.count(x, kept)
+
+    # Entries are first measured from the largest. Then a large mean cannot swamp the spread.
+    top = pools.reduce("max", frozen(xp, x if kept is None else xp.where(kept, x, -math.inf)))
+    top = xp.where(count > 0, top, 0)
+    entries = overwrite(xp, fresh(xp, "subtract", x, pools.spread(top)), dropped)
+    width = tied = None
+    if ties_in is not None:
+        width = -pools.reduce("min", frozen(xp, entries))
+        tied = width <= TIE * last_place(xp, xp.maximum(top, width - top), ties_in)
+
+    offset = pools.reduce("sum", entries) / xp.maximum(count, 1)
+    entries -= pools.spread(offset)
+    return Centred(overwrite(xp, entries, dropped), count, top + offset, width, tied)
+
+
+def last_place(xp: ModuleType, x: AnyArray, dtype: np.dtype) -> AnyArray:
+    """The gap from `|x|` to the next number of `dtype`, or of its own dtype if that is coarser."""
+    size = abs(x)
+    if dtype.itemsize >= size.dtype.itemsize:
+        return xp.spacing(size)
+    return xp.spacing(size.astype(dtype)).astype(size.dtype)
+
+
+def standardize(pools: Pools, centred: Centred, ddof: int, eps: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
+    """The entries, which are used up, in a unit of their own. Then that unit, and 1 / (deviation + eps) in it."""
+    xp, entries = pools.xp, centred.entries
+    # In units of the pool's width, no square overflows or vanishes.
+    unit = xp.where(centred.tied, 1, centred.width)
+    entries /= pools.spread(unit)
+    squares = pools.reduce("sum", entries * entries)
+    return entries, unit, inverse_deviation(xp, squares, centred.count - ddof, eps / unit, centred.tied)
+
+
+def inverse_deviation(xp: ModuleType, squares: AnyArray, freedom: AnyArray, eps: AnyArray, tied: AnyArray) -> AnyArray:
+    """1 / (sqrt(squares / freedom) + eps), and 0, with a gradient of 0, where that means nothing."""
+    undefined = tied | (freedom <= 0)
+    variance = xp.where(undefined, 1, squares) / xp.where(undefined, 1, freedom)
+    return xp.where(undefined, 0, 1 / (xp.sqrt(variance) + eps))
