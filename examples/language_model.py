@@ -1,4 +1,4 @@
-"""Token-level GAE and group-relative advantages for padded multi-turn sequences."""
+"""Token-level GAE and group-relative advantages for padded and packed multi-turn sequences."""
 
 import numpy as np
 
@@ -25,6 +25,14 @@ print("GAE, whitened over the model's tokens:", jr.normalize(advantages, mask=ma
 # Tool output is skipped, not discounted: it is as if those tokens were not there.
 alone = jr.gae(rewards[0][mask[0]], values[0][mask[0]], last_value=0, gamma=1, lam=0.95)
 np.testing.assert_allclose(advantages[0][mask[0]], alone.advantages, atol=1e-6)
+
+# Packed into one row without the padding, the sequences give the same advantages.
+real = np.array([[author != "." for author in sequence] for sequence in sequences])
+offsets = np.cumsum([0, *real.sum(axis=1)])
+flat_rewards = jr.adapters.place_scores(scores, mask[real], offsets=offsets) - 0.05 * kl[real]
+ends = jr.adapters.ends_from_offsets(offsets, length=offsets[-1])
+packed = jr.gae(flat_rewards, values[real], last_value=0, terminated=ends, mask=mask[real], gamma=1, lam=0.95)
+np.testing.assert_allclose(packed.advantages, advantages[real], atol=1e-6)
 
 # With no critic, each sequence is compared with the others for its prompt.
 print("GRPO, by token:", jr.group_advantages(scores, groups=prompts)[:, None] * mask, sep="\n")

@@ -93,3 +93,34 @@ def test_stable_baselines3(x):
         buffer.rewards, buffer.values, last_value=x["last_value"], terminated=ends, gamma=GAMMA, lam=LAM, time_axis=0
     )
     assert_close(same, (buffer.advantages, buffer.returns))
+
+
+def test_vec_normalize_in_windows_that_stop_on_an_end(x):
+    vec_env, gym = pytest.importorskip("stable_baselines3.common.vec_env"), pytest.importorskip("gymnasium")
+
+    class Replay(gym.Env):
+        observation_space = action_space = gym.spaces.Discrete(1)
+
+        def __init__(self, column):
+            self.rows = zip(*(x[name][:, column] for name in ("rewards", "terminated", "truncated")), strict=True)
+
+        def reset(self, **_):
+            return 0, {}
+
+        def step(self, action):
+            return 0, *next(self.rows), {}
+
+    envs = vec_env.DummyVecEnv([lambda column=column: Replay(column) for column in range(5)])
+    envs = vec_env.VecNormalize(envs, norm_obs=False, gamma=GAMMA, clip_reward=2)
+    envs.reset()
+    theirs = np.array([envs.step(np.zeros(5, int))[1] for _ in range(40)])
+
+    stops = np.flatnonzero(x["ends"][:-1, 0]) + 1
+    assert len(stops) > 1
+    for scale_rewards in (jr.scale_rewards, jr.reference.scale_rewards):
+        running = None
+        for rows in np.split(np.arange(40), stops):
+            window = {name: x[name][rows] for name in ("rewards", "terminated", "truncated")}
+            scaled, running = scale_rewards(**window, gamma=GAMMA, clip=2, running=running, time_axis=0)
+            assert_close(scaled, theirs[rows])
+        assert_close(running, (envs.returns, envs.ret_rms.count, envs.ret_rms.mean, envs.ret_rms.var))

@@ -112,11 +112,11 @@ def _group_advantages(
         return np.ascontiguousarray(members_first) if xp is np else members_first
 
     if size:
-        peers = pools.AlongAxes(xp, (0,))
+        peers = pools.along_axes(xp, (size, sequences // size, columns), (0,))
     else:
         if not is_numbered:
             ids = xp.unique(ids, return_inverse=True, **({} if xp is np else {"size": sequences}))[1]
-        peers = pools.ByNumber(xp, ids.ravel(), columns)
+        peers = pools.by_number(xp, ids.ravel(), columns)
     advantages = _compare(peers, arranged(scores), None if kept is None else arranged(kept), eps, grouping, ties_in)
     return (advantages.swapaxes(0, 1) if size else advantages).reshape(shape)
 
@@ -132,12 +132,12 @@ def _compare(
         entries, factor = centred.entries, xp.ones_like(centred.count)
         entries -= xp.where(peers.spread(centred.tied), frozen(xp, entries), 0)
     if grouping.scale == "batch":
-        batch = pools.AlongAxes(xp, tuple(range(scores.ndim - 1)))
+        batch = pools.along_axes(xp, scores.shape, tuple(range(scores.ndim - 1)))
         _, unit, inverse = pools.standardize(batch, pools.centre(batch, scores, kept, ties_in), grouping.ddof, eps)
         factor = factor * (inverse / unit)
     if grouping.baseline == "leave_one_out":
         factor = factor * (centred.count / xp.maximum(centred.count - 1, 1))
-    return whitening.scaled(xp, entries, peers.spread(factor), kept)
+    return whitening.scaled(peers, entries, factor, kept)
 
 
 def checked_groups(

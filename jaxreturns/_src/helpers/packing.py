@@ -13,7 +13,7 @@ from jaxreturns._src.call.arrays import Refusal
 from jaxreturns._src.helpers.primitives import AnyArray, as_bools, last_true_before, scattered
 from jaxreturns.types import Data
 
-_FROM_LENGTHS = "From the sequences' lengths, write offsets=np.cumsum([0, *lengths])"
+_FROM_LENGTHS = "From the sequences' lengths, write offsets=np.cumsum([0, *lengths], dtype=int)"
 
 
 def ends(xp: ModuleType, offsets: AnyArray, length: int) -> AnyArray:

@@ -7,15 +7,22 @@ from types import ModuleType
 from typing import Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxreturns._src.axes import Shape
 from jaxreturns._src.helpers.primitives import AnyArray, fresh, frozen, overwrite
 
 Reduction = Literal["sum", "min", "max"]
 
 TIE = 4
 """Values that all lie within so many units in the last place are equal."""
+
+SHORT_SUM = 32
+"""float32 can add up so many numbers one after another."""
+DOT_BLOCK = 1024
+"""And so many in a dot product, which keeps several sums side by side."""
 
 _UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 _OF_NOTHING = {"sum": 0, "min": math.inf, "max": -math.inf}
@@ -31,54 +38,100 @@ class Pools(abc.ABC):
     def reduce(self, how: Reduction, x: AnyArray) -> AnyArray:
         """One number a pool."""
 
-    @abc.abstractmethod
     def spread(self, statistic: AnyArray) -> AnyArray:
         """One number a pool, in a form that broadcasts to its entries."""
+        return statistic
+
+    def sum_of_squares(self, x: AnyArray) -> AnyArray:
+        return self.reduce("sum", x * x)
 
     def count(self, x: AnyArray, kept: AnyArray | None) -> AnyArray:
         ones = self.xp.ones(x.shape, np.int32) if kept is None else self.xp.broadcast_to(kept, x.shape)
         return self.reduce("sum", ones).astype(x.dtype)
 
 
-class AlongAxes(Pools):
-    """Entries that differ only along `axes`, and along the mapped axis `axis_name`."""
+def along_axes(xp: ModuleType, shape: Shape, axes: Shape, axis_name: Hashable | None = None) -> Pools:
+    """Entries that differ only along `axes`, which are in order, and along the mapped axis `axis_name`."""
+    return _NumPyAxes(shape, axes) if xp is np else _JaxAxes(axes, axis_name)
 
-    def __init__(self, xp: ModuleType, axes: tuple[int, ...], axis_name: Hashable | None = None) -> None:
-        self.xp, self.axes, self.axis_name = xp, axes, axis_name
+
+def by_number(xp: ModuleType, numbers: AnyArray, columns: int) -> Pools:
+    """In each column of a matrix, the rows that have the same one of `numbers`, which count from 0."""
+    return _NumPyNumbers(numbers, columns) if xp is np else _JaxNumbers(numbers)
+
+
+class _JaxAxes(Pools):
+    xp = jnp
+
+    def __init__(self, axes: Shape, axis_name: Hashable | None) -> None:
+        self.axes, self.axis_name = axes, axis_name
 
     def reduce(self, how: Reduction, x: AnyArray) -> AnyArray:
-        if self.xp is not np:
-            own = getattr(self.xp, how)(x, self.axes, keepdims=True, initial=_OF_NOTHING[how])
-            return own if self.axis_name is None else _COLLECTIVES[how](own, self.axis_name)
-        if how == "sum" and x.dtype == np.float32:
-            # NumPy adds up pairwise only along the fastest axis. Along the others float32 would drift.
+        own = getattr(jnp, how)(x, self.axes, keepdims=True, initial=_OF_NOTHING[how])
+        return own if self.axis_name is None else _COLLECTIVES[how](own, self.axis_name)
+
+
+class _NumPyAxes(Pools):
+    xp = np
+
+    def __init__(self, shape: Shape, axes: Shape) -> None:
+        self.axes, self.size = axes, math.prod([shape[axis] for axis in axes])
+        self.shape = tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
+        self.are_last = not axes or axes[0] == len(shape) - len(axes)
+
+    def reduce(self, how: Reduction, x: AnyArray) -> AnyArray:
+        # NumPy adds up pairwise only along the fastest axes. Along the others float32 would drift.
+        if how == "sum" and x.dtype == np.float32 and self.size > SHORT_SUM and not self._lie_together(x):
             return np.add.reduce(x, self.axes, np.float64, keepdims=True).astype(np.float32)
         return _UFUNCS[how].reduce(x, self.axes, keepdims=True, initial=_OF_NOTHING[how])
 
-    def spread(self, statistic: AnyArray) -> AnyArray:
-        return statistic
+    def sum_of_squares(self, x: AnyArray) -> AnyArray:
+        """With no array of squares, where the layout allows."""
+        if self.axes == (0,) and self.size <= SHORT_SUM:
+            return np.einsum("i...,i...->...", x, x)[None]
+        if not x.size or not self._lie_together(x):
+            return super().sum_of_squares(x)
+        rows, in_blocks = x.reshape(-1, self.size), self.size - self.size % DOT_BLOCK
+        total = np.vecdot(rows[:, in_blocks:], rows[:, in_blocks:])
+        if in_blocks:
+            blocks = rows[:, :in_blocks].reshape(len(rows), -1, DOT_BLOCK)
+            total += np.vecdot(blocks, blocks).sum(1)
+        return total.reshape(self.shape)
 
     def count(self, x: AnyArray, kept: AnyArray | None) -> AnyArray:
-        if kept is not None or self.xp is not np:
-            return super().count(x, kept)
-        shape = [1 if axis in self.axes else size for axis, size in enumerate(x.shape)]
-        return np.full(shape, math.prod([x.shape[axis] for axis in self.axes]), x.dtype)
+        if kept is None:
+            return np.full(self.shape, self.size, x.dtype)
+        if kept.size == self.size == x.size:
+            return np.full(self.shape, np.count_nonzero(kept), x.dtype)
+        return super().count(x, kept)
+
+    def _lie_together(self, x: np.ndarray) -> bool:
+        return self.are_last and x.flags.c_contiguous
 
 
-class ByNumber(Pools):
-    """In each column of a matrix, the rows that have the same one of `numbers`, which count from 0."""
+class _JaxNumbers(Pools):
+    xp = jnp
 
-    def __init__(self, xp: ModuleType, numbers: AnyArray, columns: int) -> None:
-        self.xp, self.numbers = xp, numbers
-        if xp is np:
-            # NumPy's scatters are fast in one dimension only.
-            self.cells = numbers if columns == 1 else (numbers[:, None] * columns + np.arange(columns)).ravel()
-            self.shape = (int(numbers.max()) + 1, columns)
+    def __init__(self, numbers: AnyArray) -> None:
+        self.numbers = numbers
 
     def reduce(self, how: Reduction, x: AnyArray) -> AnyArray:
-        if self.xp is not np:
-            x = x.astype(np.int32) if x.dtype == np.bool_ else x
-            return getattr(jax.ops, f"segment_{how}")(x, self.numbers, len(self.numbers))
+        x = x.astype(np.int32) if x.dtype == np.bool_ else x
+        return getattr(jax.ops, f"segment_{how}")(x, self.numbers, len(self.numbers))
+
+    def spread(self, statistic: AnyArray) -> AnyArray:
+        return statistic[self.numbers]
+
+
+class _NumPyNumbers(Pools):
+    xp = np
+
+    def __init__(self, numbers: np.ndarray, columns: int) -> None:
+        self.numbers, self.shape = numbers.astype(np.intp), (int(numbers.max()) + 1, columns)
+        # NumPy's scatters are fast in one dimension only.
+        self.cells = self.numbers if columns == 1 else (self.numbers[:, None] * columns + np.arange(columns)).ravel()
+
+    def reduce(self, how: Reduction, x: AnyArray) -> AnyArray:
         if how == "sum":
             sums = np.bincount(self.cells, x.ravel()).reshape(self.shape)
             return sums.astype(np.float32) if x.dtype == np.float32 else sums
@@ -108,7 +161,8 @@ def centre(pools: Pools, x: AnyArray, kept: AnyArray | None, ties_in: np.dtype |
 
     # Entries are first measured from the largest. Then a large mean cannot swamp the spread.
     top = pools.reduce("max", frozen(xp, x if kept is None else xp.where(kept, x, -math.inf)))
-    top = xp.where(count > 0, top, 0)
+    if kept is not None or not x.size:
+        top = xp.where(count > 0, top, 0)
     entries = overwrite(xp, fresh(xp, "subtract", x, pools.spread(top)), dropped)
     width = tied = None
     if ties_in is not None:
@@ -134,7 +188,7 @@ def standardize(pools: Pools, centred: Centred, ddof: int, eps: AnyArray) -> tup
     # In units of the pool's width, no square overflows or vanishes.
     unit = xp.where(centred.tied, 1, centred.width)
     entries /= pools.spread(unit)
-    squares = pools.reduce("sum", entries * entries)
+    squares = pools.sum_of_squares(entries)
     return entries, unit, inverse_deviation(xp, squares, centred.count - ddof, eps / unit, centred.tied)
 
 

@@ -53,7 +53,8 @@ def scale_rewards(
         truncated: the same.
         mask: false rows add to neither sums nor variance, and give 0. Their flags still count.
         clip: results are kept within ± this. `math.inf` leaves them alone.
-        running: `running` from the previous window's result.
+        running: `running` from the previous window's result. A window of no rows gives one to start
+            a `lax.scan` from.
         time_axis: required above rank 1.
 
     Returns:

@@ -13,7 +13,7 @@ from jaxreturns._src.call import arrays, helper_call, kinds, shapes
 from jaxreturns._src.call.arrays import Refusal, names_refusals
 from jaxreturns._src.call.helper_call import FLOAT32, FLOAT64
 from jaxreturns._src.helpers import pools
-from jaxreturns._src.helpers.primitives import AnyArray, as_bools, as_floats, fresh, frozen, overwrite
+from jaxreturns._src.helpers.primitives import AnyArray, as_floats, fresh, frozen, overwrite
 from jaxreturns.types import Data, Moments
 
 Axes = int | Sequence[int] | None
@@ -62,10 +62,10 @@ def batch_moments(
     axis_name: Hashable | None = None,
 ) -> Moments:
     """`earlier` is the fields of other `Moments`, or is absent, or `None`s."""
-    peers = pools.AlongAxes(xp, axes, axis_name)
-    entries, count, mean, _, _ = pools.centre(peers, *masked_floats(xp, x, mask))
-    entries *= entries
-    variance = peers.reduce("sum", entries) / xp.maximum(count, 1)
+    x, kept = masked_floats(xp, x, mask)
+    peers = pools.along_axes(xp, x.shape, axes, axis_name)
+    entries, count, mean, _, _ = pools.centre(peers, x, kept)
+    variance = peers.sum_of_squares(entries) / xp.maximum(count, 1)
     own = Moments(count.squeeze(axes), mean.squeeze(axes), variance.squeeze(axes))
     if not earlier or earlier[0] is None:
         return own
@@ -112,7 +112,7 @@ def normalize(
     degrees, added, dtype = checked_ddof(ddof), checked_eps(eps), helper_call.result_dtype(values)
     if moments is None:
         settings = dict(axes=axes, axis_name=axis_name, ddof=degrees, ties_in=tie_dtype(values))
-        return helper_call.run(_normalize, values, kept, added, dtype=dtype, like_first=False, **settings)
+        return helper_call.run(_normalize, values, kept, added, dtype=dtype, **settings)
     if axis_name is not None:
         raise Refusal("got both moments and axis_name. Pass axis_name to the call of moments(...), and drop it here.")
     given = checked_moments("moments", moments, np.shape(values), axes)
@@ -134,9 +134,9 @@ def _normalize(
     ties_in: np.dtype,
 ) -> AnyArray:
     x, kept = masked_floats(xp, x, mask)
-    peers = pools.AlongAxes(xp, axes, axis_name)
+    peers = pools.along_axes(xp, x.shape, axes, axis_name)
     entries, _, factor = pools.standardize(peers, pools.centre(peers, x, kept, ties_in), ddof, eps)
-    return scaled(xp, entries, factor, kept)
+    return scaled(peers, entries, factor, kept)
 
 
 def _normalize_by(
@@ -156,15 +156,17 @@ def _normalize_by(
     tied = xp.sqrt(frozen(xp, variance)) <= pools.TIE / 2 * pools.last_place(xp, frozen(xp, mean), ties_in)
     freedom = (count - ddof) / xp.where(count > 0, count, 1)
     entries = overwrite(xp, fresh(xp, "subtract", x, mean), None if kept is None else ~kept)
-    return scaled(xp, entries, pools.inverse_deviation(xp, variance, freedom, eps, tied), kept)
+    factor = pools.inverse_deviation(xp, variance, freedom, eps, tied)
+    return scaled(pools.along_axes(xp, x.shape, axes), entries, factor, kept)
 
 
-def scaled(xp: ModuleType, entries: AnyArray, factor: AnyArray, kept: AnyArray | None) -> AnyArray:
-    """`entries`, which are used up, times `factor`. Masked ones stay 0 even where that is NaN."""
-    entries *= factor
-    if xp is np and ((factor > 0) & (factor < math.inf)).all():
+def scaled(peers: pools.Pools, entries: AnyArray, factor: AnyArray, kept: AnyArray | None) -> AnyArray:
+    """`entries`, which are used up, times their pool's `factor`. Masked ones stay 0 even where that is NaN."""
+    xp = peers.xp
+    entries *= peers.spread(factor)
+    if xp is np and factor.min(initial=1) > 0 and factor.max(initial=1) < math.inf:
         return entries  # The passes below would change nothing.
-    entries = overwrite(xp, entries, (factor == 0) & (entries == 0))  # A tie would print as -0.
+    entries = overwrite(xp, entries, peers.spread(factor == 0) & (entries == 0))  # A tie would print as -0.
     return overwrite(xp, entries, None if kept is None else ~kept)
 
 
@@ -174,7 +176,9 @@ def masked_floats(xp: ModuleType, x: AnyArray, mask: AnyArray | None) -> tuple[A
     if mask is None:
         return x, None
     mask = xp.asarray(mask)
-    return x if mask.dtype == np.bool_ else xp.where(arrays.is_flag(mask), x, math.nan), as_bools(xp, mask)
+    if mask.dtype == np.bool_:
+        return x, mask
+    return xp.where(arrays.is_flag(mask), x, math.nan), mask != 0
 
 
 def tie_dtype(values: Any) -> np.dtype:

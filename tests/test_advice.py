@@ -1,0 +1,270 @@
+"""Each refusal's advice, followed to the letter, gives the right answer. Where it is code, that code is run."""
+
+import math
+import re
+
+import jax
+import numpy as np
+import pytest
+from rollouts import assert_close
+
+import jaxreturns as jr
+from jaxreturns import adapters
+
+RANDOM = np.random.default_rng(0)
+DISCOUNTS = dict(gamma=0.9, lam=0.8)
+
+
+def advice(pattern, function, *args, **kwargs):
+    """The part of the refusal that `pattern` captures."""
+    with pytest.raises(ValueError, match=pattern) as refusal:
+        function(*args, **kwargs)
+    return re.search(pattern, str(refusal.value))[1]
+
+
+def followed(pattern, function, **given):
+    """The call again, with the keywords that its refusal tells one to write."""
+    names = {"np": np, "math": math, "adapters": adapters} | given
+    return function(**given | eval(f"dict({advice(pattern, function, **given)})", names))
+
+
+def critic(shape, axis):
+    rewards, values, next_values = RANDOM.normal(size=(3, *shape))
+    return dict(rewards=rewards, values=values, next_values=next_values, time_axis=axis, **DISCOUNTS)
+
+
+@pytest.mark.parametrize("name", ["terminated", "truncated"])
+@pytest.mark.parametrize("mask", [None, [[1, 1, 0], [1, 1, 1], [1, 0, 0]], [[1, 1, 0]]])
+@pytest.mark.parametrize("flags", [[True, False, True], [[1], [0], [1]]])
+def test_one_flag_a_response(name, mask, flags):
+    given = critic((3, 3), 1) | {"mask": mask and np.array(mask)}
+    by_step = np.zeros((3, 3), bool)
+    for row in (0, 2):
+        by_step[row, np.flatnonzero(np.broadcast_to(mask or 1, (3, 3))[row])[-1]] = True
+    got = followed(r"a trajectory, write (.*?time_axis=1\))", jr.gae, **given, **{name: np.array(flags)})
+    assert_close(got, jr.reference.gae(**given, **{name: by_step}))
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 1, 1)])
+def test_one_flag_a_response_beside_several_heads(shape):
+    given, by_step = critic((2, 4, 3), 1), np.zeros((2, 4, 3), bool)
+    by_step[0, -1] = True
+    got = followed(r"write (.*)\.$", jr.gae, **given, terminated=np.array([1, 0]).reshape(shape))
+    assert_close(got, jr.reference.gae(**given, terminated=by_step))
+
+
+@pytest.mark.parametrize("shape", [(5, 4, 3), (4, 4, 4)])
+def test_flags_by_step_beside_several_heads(shape):
+    given, flags = critic(shape, 0), RANDOM.random(shape[:2]) < 0.3
+    got = followed(r"by step, write (terminated=terminated\[.*?\])", jr.gae, **given, terminated=flags)
+    for head in range(shape[2]):
+        alone = {name: x[..., head] if np.ndim(x) else x for name, x in given.items()}
+        assert_close([x[..., head] for x in got], jr.reference.gae(**alone, terminated=flags))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, flags: jr.episode_totals(x, terminated=flags, time_axis=1),
+        lambda x, flags: jr.scale_rewards(x, gamma=1, truncated=flags, time_axis=1),
+        lambda x, flags: jax.jit(lambda f: jr.discounted_returns(x, gamma=1, terminated=f, time_axis=1))(flags),
+        lambda x, flags: jr.check_rollout(x, terminated=flags, time_axis=1),
+        lambda x, flags: adapters.reset_mask(x, flags, previous_end=0, time_axis=1),
+        lambda x, flags: adapters.next_values(
+            x, 0, autoreset="same_step", truncated=flags, final_values=x, time_axis=1
+        ),
+    ],
+)
+def test_no_function_broadcasts_end_flags_along_time(call):
+    with pytest.raises(ValueError, match=r"would end every step.*place_scores"):
+        call(np.ones((2, 3)), np.ones((2, 1), bool))
+
+
+@pytest.mark.parametrize(("name", "shape", "meant"), [("lam", (2,), (2, 1)), ("gamma", (2, 4, 1), (2, 4))])
+def test_a_missing_or_spare_axis(name, shape, meant):
+    given, x = critic((2, 4), 1), RANDOM.random(shape)
+    code = advice(r"Write (.*)\.$", jr.gae, **given | {name: x})
+    assert_close(jr.gae(**given | {name: eval(code, {name: x})}), jr.reference.gae(**given | {name: x.reshape(meant)}))
+
+
+def test_an_axis_that_could_be_either():
+    given, lam = critic((3, 3), 1), RANDOM.random(3)
+    code = advice(r"Write (.*?) if it runs along axis 0, or", jr.gae, **given | {"lam": lam})
+    rows = jr.gae(**given | {"lam": eval(code, {"lam": lam})}).advantages
+    assert_close(rows[1], jr.reference.gae(**given | {"lam": lam[1]}).advantages[1])
+
+
+def test_the_shapes_of_values():
+    rewards, values = RANDOM.normal(size=(2, 4)), RANDOM.normal(size=(2, 5))
+    settings = dict(time_axis=1, **DISCOUNTS)
+    expected = jr.reference.gae(rewards, values[:, :-1], next_values=values[:, 1:], **settings)
+    code = advice(r"write (.*), \.\.\.\)", jr.gae, rewards, values, last_value=0, **settings)
+    assert_close(eval(f"{code}, **settings)", locals() | {"gae": jr.gae}), expected)
+
+    code = advice(r"Pass (.*)\.$", jr.gae, rewards, values[:, :-1, None], last_value=0, **settings)
+    squeezed = eval(code, {"values": values[:, :-1, None]})
+    code = advice(r"Pass (.*)\.$", jr.gae, rewards, squeezed, last_value=values[:, -1:], **settings)
+    assert_close(jr.gae(rewards, squeezed, last_value=eval(code, {"last_value": values[:, -1:]}), **settings), expected)
+
+
+@pytest.mark.parametrize("shape", [(5, 2), (5, 2, 1)])
+def test_a_reward_that_heads_share(shape):
+    rewards, values = RANDOM.normal(size=shape), RANDOM.normal(size=(5, 2, 3))
+    settings = dict(last_value=0, time_axis=0, **DISCOUNTS)
+    code = advice(r"pass (.*?) as rewards", jr.gae, rewards, values, **settings)
+    got = jr.gae(eval(code, {"np": np, "rewards": rewards, "values": values}), values, **settings)
+    assert_close([x[..., 1] for x in got], jr.reference.gae(rewards.reshape(5, 2), values[..., 1], **settings))
+
+
+def test_truncation_with_a_last_value_and_a_mask():
+    given = dict(values=np.array([1, 9, 2, 3, 4]), mask=np.array([1, 0, 1, 0, 1]), truncated=np.eye(5)[2])
+    code = advice(r"next_values=(.*) in place", jr.gae, np.ones(5), **given, last_value=5, **DISCOUNTS)
+    code = code.replace("autoreset=...", "autoreset='next_step'").replace("time_axis=...", "time_axis=0")
+    assert eval(code, given | {"adapters": adapters, "last_value": 5}).tolist() == [2, 0, 3, 0, 5]
+
+
+def test_a_dict_of_agents():
+    rewards = {"red": np.array([1.0, 2]), "blue": np.array([4.0, 8])}
+    code = advice(r"write (.*), with each", jr.discounted_returns, rewards, gamma=0.5)
+    code = code.replace(", ...", "").replace("<this call>", "jr.discounted_returns(rewards, gamma=0.5)")
+    returns = eval(code, {"jax": jax, "jr": jr, "rewards": rewards})
+    assert {agent: x.tolist() for agent, x in returns.items()} == {"red": [2, 2], "blue": [8, 8]}
+
+
+def test_a_tensordict():
+    tensordict, torch = pytest.importorskip("tensordict"), pytest.importorskip("torch")
+    jt = pytest.importorskip("jaxreturns.torch")
+    following = {"reward": torch.ones(1, 3, 1), "terminated": torch.tensor([[[False], [True], [False]]])}
+    data = tensordict.TensorDict({"next": following, "state_value": torch.zeros(1, 3, 1)}, [1, 3])
+    settings = dict(last_value=0, gamma=1, lam=1, time_axis=-2)
+    code = advice(r"is a TensorDict.*such as (.*)\.$", jt.gae, data, data, **settings).replace(" and ", ", ")
+    assert eval(f"jt.gae({code}, **settings)").advantages.ravel().tolist() == [2, 1, 1]
+
+
+def test_a_negative_gamma():
+    given = critic((6,), 0) | {"gamma": -0.9}
+    assert advice("(take one player's view)", jr.gae, **given)
+    sign = np.array([1, -1] * 3)
+    views = dict(rewards=sign * given["rewards"], values=sign * given["values"], gamma=0.9)
+    got = sign * jr.gae(**given | views | {"next_values": -sign * given["next_values"]}).advantages
+    advantage = 0
+    for t in reversed(range(6)):
+        advantage = given["rewards"][t] - 0.9 * given["next_values"][t] - given["values"][t] - 0.72 * advantage
+        assert got[t] == pytest.approx(advantage, abs=1e-5)
+
+
+def test_a_masked_array():
+    rewards = np.ma.masked_equal([1, 99, 2], 99)
+    code = advice(r"Pass (.*)\.$", jr.discounted_returns, rewards, gamma=1).replace("and write ", "")
+    assert eval(f"jr.discounted_returns({code}, gamma=1)").tolist() == [3, 0, 2]
+
+
+def test_columns_of_rewards():
+    scores, groups = np.array([[0.0, 10], [2, 30], [5, 5]]), np.array([0, 0, 1])
+    expected = np.array([[-1, -10], [1, 10], [0, 0]])
+    got = followed(r"Write (.*), which", jr.group_advantages, scores=scores, groups=groups[:, None], scale=False)
+    assert_close(got, expected)
+    code = advice(r"pass (.*)\.$", jr.group_advantages, scores.T, groups=groups)
+    assert_close(jr.group_advantages(eval(code, {"scores": scores.T}), groups=groups, scale=False), expected)
+    code = advice(r"pass (.*)\.$", jr.group_advantages, scores, group_size=2)
+    assert jr.group_advantages(eval(code), group_size=2, scale=False).tolist() == [-5, 5, -14, 14, 0, 0]
+
+
+@pytest.mark.parametrize("lengths", [[2, 1], [0, 2, 1], [2.0, 1.0]])
+def test_lengths_in_place_of_offsets(lengths):
+    code = advice(r"write (.*)\.$", adapters.ends_from_offsets, lengths, length=3)
+    assert eval(f"adapters.ends_from_offsets({code}, length=3)").tolist() == [False, True, True]
+
+
+def test_a_packed_mask_with_a_batch_axis():
+    mask = np.array([[1, 0, 1]])
+    code = advice(r"Pass (.*)\.$", adapters.place_scores, [4, 5], mask, offsets=[0, 2, 3])
+    assert adapters.place_scores([4, 5], eval(code), offsets=[0, 2, 3]).tolist() == [4, 0, 5]
+
+
+def test_what_is_running():
+    settings = dict(gamma=0.5, time_axis=0)
+    previous_result = jr.scale_rewards(np.array([[1.0, 3]]), **settings)
+    code = advice(r"Write (.*)\.$", jr.scale_rewards, np.ones((1, 2)), running=previous_result, **settings)
+    assert eval(f"jr.scale_rewards(np.ones((1, 2)), {code}, **settings)").running.returns.tolist() == [1.5, 2.5]
+    given = dict(rewards=np.ones((1, 3)), running=previous_result.running, **settings)
+    assert_close(followed(r"write (.*)\.$", jr.scale_rewards, **given).running[0], np.ones(3))
+
+    previous_result = jr.episode_totals([1, 2])
+    code = advice(r"Write (.*)\.$", jr.episode_totals, [4], running=previous_result)
+    assert eval(f"jr.episode_totals([4], {code})").running.returns == 7
+
+
+@pytest.mark.parametrize("clip", [None, False, 0])
+def test_no_clipping(clip):
+    scaled = followed(r"(clip=math.inf)", jr.scale_rewards, rewards=[50.0], gamma=1, clip=clip).rewards
+    assert scaled[0] == pytest.approx(50 / (1e-4 * 2501) ** 0.5, rel=1e-3)
+
+
+def test_static_settings():
+    def transitions(n):
+        return jr.n_step_transitions([1, 2, 4], gamma=1, n=n).rewards
+
+    code = advice(r"jax.jit\(\.\.\., (.*)\)", jax.jit(transitions), 2)
+    assert eval(f"jax.jit(transitions, {code})")(2).tolist() == [3, 6, 4]
+    assert followed(r"Write (n=1)", jr.n_step_transitions, rewards=[1, 2], gamma=1, n=0).rewards.tolist() == [1, 2]
+    assert followed(r"write (axis=None)", jr.normalize, x=[1, 3], axis=(0, 0)).tolist() == [-1, 1]
+    for layout, returns in ((r"time, batch", [[4, 6], [3, 4]]), (r"batch, time", [[3, 2], [7, 4]])):
+        given = dict(rewards=[[1, 2], [3, 4]], gamma=1)
+        assert followed(rf"(time_axis=\S+) for \[{layout}", jr.discounted_returns, **given).tolist() == returns
+
+
+def test_a_time_axis_of_length_one():
+    rewards = np.ones((2, 5, 1))
+    report = str(jr.check_rollout(rewards, time_axis=-1))
+    assert "time has length 1" in report
+    axis = int(re.search(r"time_axis=(-\d)", report)[1])
+    assert jr.check_rollout(rewards, time_axis=axis).ok
+    assert jr.discounted_returns(rewards, gamma=1, time_axis=axis)[0, 0, 0] == 5
+
+
+@pytest.mark.parametrize("value", ["no", "False", None, 2, 0.5, [False]])
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("stop_gradient", lambda **x: jr.discounted_returns([1], gamma=1, **x)),
+        ("backend", lambda **x: jr.discounted_returns([1], gamma=1, **x)),
+        ("reverse", lambda **x: jr.linear_recurrence(1, [1], **x)),
+        ("reverse", lambda **x: jr.reference.linear_recurrence(1, [1], **x)),
+        ("scale", lambda **x: jr.group_advantages([1], group_size=1, **x)),
+        ("scale", lambda **x: jr.reference.group_advantages([1], group_size=1, **x)),
+        ("baseline", lambda **x: jr.group_advantages([1], group_size=1, **x)),
+        ("baseline", lambda **x: jr.reference.group_advantages([1], group_size=1, **x)),
+        ("autoreset", lambda **x: adapters.next_values([1], 0, **x)),
+        ("rule", lambda **x: jr.continuous_discount(1, rate=1, **x)),
+    ],
+)
+def test_no_setting_is_read_for_its_truth(name, call, value):
+    with pytest.raises(ValueError, match=f": {name} is {re.escape(repr(value))}. Write"):
+        call(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: jr.group_advantages([1, 2]), "neither groups nor group_size"),
+        (lambda: jr.group_advantages([1, 2], groups=[0, 0], group_size=2), "both groups and group_size"),
+        (lambda: jr.group_advantages([1, 2], groups=0), "groups has shape"),
+        (lambda: jr.group_advantages([1, 2], group_size=0), "at least 1"),
+        (lambda: jr.group_advantages([1, 2, 3], group_size=2), "does not divide"),
+        (lambda: jr.group_advantages([1, 2], group_size=2, mask=[1, 0.5]), r"mask\[1\] is 0.5"),
+        (lambda: jr.normalize([1, 2], eps=-1), "eps is -1"),
+        (lambda: jr.normalize([1, 2], eps=True), "single number"),
+        (lambda: jr.normalize([1, 2], axis_name="data"), "no shard_map"),
+        (lambda: jr.normalize(np.ones((2, 2)), moments=jr.moments(np.eye(2), axis=0)), "same axis="),
+        (lambda: jr.moments([1], running=3.0), "running is a float"),
+        (lambda: jr.moments(np.eye(2), axis=0).merge(jr.moments(np.eye(3), axis=0)), "same axis="),
+        (lambda: jr.scale_rewards([1], gamma=2), "^scale_rewards: gamma is 2"),
+        (lambda: adapters.ends_from_offsets([0, 4], length=3), "only 3 rows"),
+        (lambda: adapters.place_scores([1, 2], [1, 1], offsets=[0, 2]), "offsets has 1 sequences"),
+        (lambda: adapters.next_values([1], 0, autoreset="next_step", mask=[1, 1]), "^next_values: mask has shape"),
+    ],
+)
+def test_other_refusals(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
