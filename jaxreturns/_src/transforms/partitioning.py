@@ -22,7 +22,7 @@ def sharded_like(
 
     def call(*operands: Any) -> Any:
         # An unsharded template gives way to an operand of its shape, and then to the mesh in use.
-        peers = [template, *(x for x in jax.tree.leaves(operands) if np.shape(x) == template.shape)]
+        peers = [template, *(x for x in jax.tree.leaves(operands) if x.shape == template.shape)]
         replicated = NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec())
         for sharding in [*(jax.typeof(x).sharding for x in peers), replicated]:
             if axes := sharding.mesh.explicit_axes:
