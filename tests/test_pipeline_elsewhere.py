@@ -104,3 +104,4 @@ def test_autograd(torch, jt):
         return whitened, jt.group_advantages(x, group_size=4), jt.scale_rewards(x + 1, gamma=0.5).rewards
 
     assert torch.autograd.gradcheck(call, [x], fast_mode=True)
+    assert torch.autograd.gradcheck(lambda x: jt.episode_totals(x, terminated=x > 1).returns, [x], fast_mode=True)

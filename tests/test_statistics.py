@@ -258,3 +258,22 @@ def test_scale_rewards_carried_through_a_scan():
     start = jr.scale_rewards(rewards[:0], gamma=0.9, time_axis=0).running
     running, scaled = jax.lax.scan(window, start, rewards.reshape(4, 3, 3))
     assert_close((scaled.reshape(12, 3), running), jr.reference.scale_rewards(rewards, gamma=0.9, time_axis=0))
+
+
+@pytest.mark.parametrize("mask_shape", [(30, 3), (30, 1), (1, 3), ()])
+def test_large_host_arrays_go_in_blocks(monkeypatch, mask_shape):
+    monkeypatch.setattr("jaxreturns._src.helpers.primitives.BLOCK", 21)
+    x = 1e5 + rollout((30, 3))["rewards"]
+    mask = np.arange(np.prod(mask_shape)).reshape(mask_shape) % 4 != 1
+    for axis in (None, 0, 1):
+        assert_close(jr.moments(x, mask=mask, axis=axis), jr.reference.moments(x, mask=mask, axis=axis))
+    for scale in (True, "batch"):
+        given = dict(group_size=3, mask=mask, scale=scale)
+        assert_close(jr.group_advantages(x, **given), jr.reference.group_advantages(x, **given))
+
+
+@either_way
+@pytest.mark.parametrize("groups", [[3, 0, 3, 0], [4, 0, 4, 0], [-1, 0, -1, 0], [0.5, 0, 0.5, 0]])
+def test_ids_with_gaps(call, groups):
+    for ids in (groups, jnp.asarray(groups)):
+        assert call(jr.group_advantages, scores=np.arange(4), groups=ids, ddof=0).tolist() == [-1, -1, 1, 1]

@@ -11,7 +11,7 @@ from jaxreturns._src.axes import Shape
 from jaxreturns._src.call import arrays, helper_call, shapes
 from jaxreturns._src.call.arrays import Refusal, names_refusals
 from jaxreturns._src.helpers import pools, whitening
-from jaxreturns._src.helpers.primitives import AnyArray, frozen
+from jaxreturns._src.helpers.primitives import AnyArray, blocks, empty, frozen, rows_of
 from jaxreturns.types import Data
 
 Baseline = Literal["mean", "leave_one_out"]
@@ -70,7 +70,7 @@ def group_advantages(
     values, ids, kept, grouping = checked_groups(scores, groups, group_size, mask, baseline, scale, ddof)
     is_numbered = isinstance(ids, np.ndarray)
     if is_numbered:  # JAX has no strings, and would wrap long integers around.
-        ids = np.unique(ids, return_inverse=True)[1].astype(np.int32)
+        ids = _numbered(ids)
     return helper_call.run(
         _group_advantages,
         *(values, ids, kept, whitening.checked_eps(eps)),
@@ -80,6 +80,13 @@ def group_advantages(
         is_numbered=is_numbered,
         ties_in=whitening.tie_dtype(values),
     )
+
+
+def _numbered(ids: np.ndarray) -> np.ndarray:
+    """Ids as numbers from 0 that are below their count. Those that are so already need no sorting."""
+    if ids.dtype.kind not in "iu" or not ids.size or ids.min() < 0 or ids.max() >= ids.size:
+        ids = np.unique(ids, return_inverse=True)[1]
+    return ids.astype(np.int32)
 
 
 def _group_advantages(
@@ -96,29 +103,37 @@ def _group_advantages(
     if mask is not None and xp.ndim(mask):
         mask = mask.reshape(mask.shape + (1,) * (scores.ndim - mask.ndim))
     scores, kept = whitening.masked_floats(xp, scores, mask)
-    shape, size = scores.shape, grouping.group_size
     if not scores.size:
         return xp.zeros_like(scores)
-    sequences = len(scores) if size else xp.size(ids)
-    columns = scores.size // sequences
-
-    def arranged(x: AnyArray) -> AnyArray:
-        """As [sequence, column], or as [member, group, column]."""
-        x = x if x.shape == shape else xp.broadcast_to(x, shape)
-        if not size:
-            return x.reshape(sequences, columns)
-        members_first = x.reshape(-1, size, columns).swapaxes(0, 1)
-        # NumPy is slow to reduce a short axis unless that is the slowest in memory.
-        return np.ascontiguousarray(members_first) if xp is np else members_first
-
-    if size:
-        peers = pools.along_axes(xp, (size, sequences // size, columns), (0,))
-    else:
+    if grouping.group_size is None:
         if not is_numbered:
-            ids = xp.unique(ids, return_inverse=True, **({} if xp is np else {"size": sequences}))[1]
-        peers = pools.by_number(xp, ids.ravel(), columns)
-    advantages = _compare(peers, arranged(scores), None if kept is None else arranged(kept), eps, grouping, ties_in)
-    return (advantages.swapaxes(0, 1) if size else advantages).reshape(shape)
+            ids = _numbered(ids) if xp is np else xp.unique(ids, return_inverse=True, size=ids.size)[1]
+        matrix = (ids.size, scores.size // ids.size)
+        kept = None if kept is None else xp.broadcast_to(kept, scores.shape).reshape(matrix)
+        peers = pools.by_number(xp, ids.ravel(), matrix[1])
+        return _compare(peers, scores.reshape(matrix), kept, eps, grouping, ties_in).reshape(scores.shape)
+
+    parts = [] if grouping.scale == "batch" else blocks(xp, scores, grouping.group_size)
+    if not parts:
+        return _among_neighbours(xp, scores, kept, eps, grouping, ties_in)
+    advantages = empty(scores.shape, scores.dtype)
+    for rows in parts:
+        advantages[rows] = _among_neighbours(xp, scores[rows], rows_of(kept, rows), eps, grouping, ties_in)
+    return advantages
+
+
+def _among_neighbours(
+    xp: ModuleType, scores: AnyArray, kept: AnyArray | None, eps: AnyArray, grouping: Grouping, ties_in: np.dtype
+) -> AnyArray:
+    def members_first(x: AnyArray) -> AnyArray:
+        """As [member, group, column]. NumPy is slow to reduce a short axis unless that is the slowest in memory."""
+        x = x.reshape(-1, grouping.group_size, scores.size // len(scores)).swapaxes(0, 1)
+        return np.ascontiguousarray(x) if xp is np else x
+
+    members = members_first(scores)
+    kept = None if kept is None else members_first(xp.broadcast_to(kept, scores.shape))
+    advantages = _compare(pools.along_axes(xp, members.shape, (0,)), members, kept, eps, grouping, ties_in)
+    return advantages.swapaxes(0, 1).reshape(scores.shape)
 
 
 def _compare(

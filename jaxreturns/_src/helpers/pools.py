@@ -148,7 +148,9 @@ class Centred(NamedTuple):
 
     entries: AnyArray
     count: AnyArray
-    mean: AnyArray
+    top: AnyArray
+    offset: AnyArray
+    """From the largest entry, `top`, to the mean."""
     width: AnyArray
     """From the smallest entry to the largest. Like `tied`, it is `None` unless it was asked for."""
     tied: AnyArray
@@ -161,7 +163,7 @@ def centre(pools: Pools, x: AnyArray, kept: AnyArray | None, ties_in: np.dtype |
 
     # Entries are first measured from the largest. Then a large mean cannot swamp the spread.
     top = pools.reduce("max", frozen(xp, x if kept is None else xp.where(kept, x, -math.inf)))
-    if kept is not None or not x.size:
+    if kept is not None or not x.size:  # A pool of nothing has a mean of 0.
         top = xp.where(count > 0, top, 0)
     entries = overwrite(xp, fresh(xp, "subtract", x, pools.spread(top)), dropped)
     width = tied = None
@@ -171,7 +173,7 @@ def centre(pools: Pools, x: AnyArray, kept: AnyArray | None, ties_in: np.dtype |
 
     offset = pools.reduce("sum", entries) / xp.maximum(count, 1)
     entries -= pools.spread(offset)
-    return Centred(overwrite(xp, entries, dropped), count, top + offset, width, tied)
+    return Centred(overwrite(xp, entries, dropped), count, top, offset, width, tied)
 
 
 def last_place(xp: ModuleType, x: AnyArray, dtype: np.dtype) -> AnyArray:

@@ -17,13 +17,29 @@ from jaxreturns._src.axes import Shape
 AnyArray: TypeAlias = Any
 """An array of the library `xp`. NumPy's and JAX's types share no base that a type checker could follow."""
 
+BLOCK = 2**17
+"""So many entries and their temporaries stay in the cache through all of NumPy's passes."""
 
-def _empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
+
+def blocks(xp: ModuleType, x: AnyArray, multiple: int = 1) -> list[slice]:
+    """Runs of a `multiple` of the rows of `x`, to work on one at a time. None if that would gain nothing."""
+    if xp is not np or x.size <= 2 * BLOCK or not x.flags.c_contiguous:
+        return []
+    rows = multiple * max(1, BLOCK * len(x) // (x.size * multiple))
+    return [slice(start, start + rows) for start in range(0, len(x), rows)] if rows < len(x) else []
+
+
+def rows_of(mask: AnyArray | None, rows: slice) -> AnyArray | None:
+    """The part of a mask, which may be broadcast, that goes with a block."""
+    return mask[rows] if mask is not None and mask.ndim and len(mask) > 1 else mask
+
+
+def empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
     return host.allocate(shape, dtype, math.prod(shape) * dtype.itemsize)[0]
 
 
 def _zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    result = _empty(shape, dtype)
+    result = empty(shape, dtype)
     result.fill(0)
     return result
 
@@ -48,7 +64,7 @@ def frozen(xp: ModuleType, x: AnyArray) -> AnyArray:
 def fresh(xp: ModuleType, operation: str, x: AnyArray, y: AnyArray) -> AnyArray:
     """`xp.operation(x, y)` with the shape of `x`, in memory that later steps may overwrite."""
     if xp is np:
-        return getattr(np, operation)(x, y, out=_empty(x.shape, x.dtype))
+        return getattr(np, operation)(x, y, out=empty(x.shape, x.dtype))
     return getattr(jnp, operation)(x, y)
 
 
@@ -71,7 +87,7 @@ def shifted(xp: ModuleType, x: AnyArray, edge: AnyArray, axis: int, backwards: b
     """Each row's successor, or else its predecessor, and `edge` where it has none."""
     if xp is not np:
         return axes.next_row(x, edge, axis, backwards) if x.size else x
-    result = _empty(x.shape, x.dtype)
+    result = empty(x.shape, x.dtype)
     target, source = result.swapaxes(0, axis), x.swapaxes(0, axis)
     if not backwards:
         target, source = target[::-1], source[::-1]

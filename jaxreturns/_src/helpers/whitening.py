@@ -1,5 +1,6 @@
 """The mean and variance of a batch or of a stream of batches, and scaling by them."""
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from types import ModuleType
@@ -13,7 +14,7 @@ from jaxreturns._src.call import arrays, helper_call, kinds, shapes
 from jaxreturns._src.call.arrays import Refusal, names_refusals
 from jaxreturns._src.call.helper_call import FLOAT32, FLOAT64
 from jaxreturns._src.helpers import pools
-from jaxreturns._src.helpers.primitives import AnyArray, as_floats, fresh, frozen, overwrite
+from jaxreturns._src.helpers.primitives import AnyArray, as_floats, blocks, fresh, frozen, overwrite, rows_of
 from jaxreturns.types import Data, Moments
 
 Axes = int | Sequence[int] | None
@@ -63,16 +64,32 @@ def batch_moments(
 ) -> Moments:
     """`earlier` is the fields of other `Moments`, or is absent, or `None`s."""
     x, kept = masked_floats(xp, x, mask)
-    peers = pools.along_axes(xp, x.shape, axes, axis_name)
-    entries, count, mean, _, _ = pools.centre(peers, x, kept)
-    variance = peers.sum_of_squares(entries) / xp.maximum(count, 1)
-    own = Moments(count.squeeze(axes), mean.squeeze(axes), variance.squeeze(axes))
+    parts = [_own_moments(xp, x[rows], rows_of(kept, rows), axes) for rows in blocks(xp, x)]
+    if not parts:
+        own = _own_moments(xp, x, kept, axes, axis_name)
+    elif 0 in axes:
+        own = functools.reduce(Moments.merge, [_converted(xp, part, FLOAT64) for part in parts])
+    else:
+        own = Moments(*map(xp.concatenate, zip(*parts, strict=True)))
     if not earlier or earlier[0] is None:
         return own
-    parts = [xp.asarray(part) for part in (*earlier, *own)]
-    dtype = FLOAT64 if xp is np or any(part.dtype == FLOAT64 for part in parts) else FLOAT32
-    parts = [part.astype(dtype) for part in parts]
-    return Moments(*parts[:3]).merge(Moments(*parts[3:]))
+    dtype = FLOAT64 if xp is np else helper_call.result_dtype(*earlier, *own)
+    return _converted(xp, earlier, dtype).merge(_converted(xp, own, dtype))
+
+
+def _own_moments(
+    xp: ModuleType, x: AnyArray, kept: AnyArray | None, axes: Shape, axis_name: Hashable | None = None
+) -> Moments:
+    peers = pools.along_axes(xp, x.shape, axes, axis_name)
+    entries, count, top, offset, _, _ = pools.centre(peers, x, kept)
+    # A rounded mean would add to the variance when it is merged.
+    mean = np.add(top, offset, dtype=FLOAT64) if xp is np else top + offset
+    variance = peers.sum_of_squares(entries) / xp.maximum(count, 1)
+    return Moments(*[statistic.squeeze(axes) for statistic in (count, mean, variance)])
+
+
+def _converted(xp: ModuleType, fields: Sequence[AnyArray], dtype: np.dtype) -> Moments:
+    return Moments(*[xp.asarray(field).astype(dtype) for field in fields])
 
 
 @names_refusals
@@ -111,7 +128,7 @@ def normalize(
     values, kept, axes = checked_batch(x, mask, axis, axis_name)
     degrees, added, dtype = checked_ddof(ddof), checked_eps(eps), helper_call.result_dtype(values)
     if moments is None:
-        settings = dict(axes=axes, axis_name=axis_name, ddof=degrees, ties_in=tie_dtype(values))
+        settings: dict[str, Any] = dict(axes=axes, axis_name=axis_name, ddof=degrees, ties_in=tie_dtype(values))
         return helper_call.run(_normalize, values, kept, added, dtype=dtype, **settings)
     if axis_name is not None:
         raise Refusal("got both moments and axis_name. Pass axis_name to the call of moments(...), and drop it here.")
@@ -150,8 +167,9 @@ def _normalize_by(
     ties_in: np.dtype,
 ) -> AnyArray:
     x, kept = masked_floats(xp, x, mask)
-    parts = [xp.asarray(part).astype(x.dtype) for part in given]
-    count, mean, variance = [xp.expand_dims(part, axes) if part.ndim else part for part in parts]
+    count, mean, variance = [
+        xp.expand_dims(part, axes) if part.ndim else part for part in _converted(xp, given, x.dtype)
+    ]
     # Tied values deviate from their mean by at most half of their spread.
     tied = xp.sqrt(frozen(xp, variance)) <= pools.TIE / 2 * pools.last_place(xp, frozen(xp, mean), ties_in)
     freedom = (count - ddof) / xp.where(count > 0, count, 1)
@@ -175,10 +193,10 @@ def masked_floats(xp: ModuleType, x: AnyArray, mask: AnyArray | None) -> tuple[A
     x = as_floats(xp, x)
     if mask is None:
         return x, None
-    mask = xp.asarray(mask)
-    if mask.dtype == np.bool_:
-        return x, mask
-    return xp.where(arrays.is_flag(mask), x, math.nan), mask != 0
+    flags = xp.asarray(mask)
+    if flags.dtype == np.bool_:
+        return x, flags
+    return xp.where(arrays.is_flag(flags), x, math.nan), flags != 0
 
 
 def tie_dtype(values: Any) -> np.dtype:
