@@ -56,7 +56,7 @@ def as_on_a_card(monkeypatch):
 
 def test_every_function_gives_jax_results_padded_or_not(monkeypatch, as_on_a_card):
     for exact_lengths, steps in ((0, 37), (10**6, 38)):
-        monkeypatch.setattr("jaxreturns.torch.lengths.EXACT_LENGTHS", exact_lengths)
+        monkeypatch.setattr("jaxreturns.torch.lengths.EXACT_SIZES", exact_lengths)
         for name, given in calls(rollout((3, steps), 1)):
             find = operator.attrgetter(name)
             assert_same(find(jt)(**tensors(given)), find(jr)(**given))
@@ -87,8 +87,40 @@ def test_cpu_tensors_and_their_gradients_compile_nothing_for_a_new_length(settin
     assert compilations == []
 
 
+def test_changing_batch_sizes_compile_few_times(as_on_a_card):
+    with counting_compilations() as compilations:
+        for batch in range(2, 200, 3):
+            last_value = torch.arange(batch, device=DEVICE) * 1.0
+            returns = jt.discounted_returns(
+                torch.ones(3, batch, device=DEVICE), last_value=last_value, gamma=1, time_axis=0
+            )
+            assert returns[0].tolist() == (3 + last_value).tolist()
+    assert 0 < len(compilations) <= 8
+
+
+def test_a_misaligned_slice_is_copied_before_a_card_would_share_it():
+    storage = torch.arange(200.0)
+    aligned = storage[-storage.data_ptr() % 256 // 4 :]
+    assert crossing.shareable(aligned).data_ptr() == aligned.data_ptr()
+    copy = crossing.shareable(aligned[1:])
+    assert (copy.data_ptr() % 64, copy.tolist()) == (0, aligned[1:].tolist())  # A card's allocator aligns to 512.
+
+
+def test_an_int64_mask_leaves_results_float32(monkeypatch, as_on_a_card):
+    make = crossing.Crossing.__init__
+
+    def with_int64_on_a_card(self, *arguments):
+        make(self, *arguments)
+        self.x64 = True
+
+    monkeypatch.setattr(crossing.Crossing, "__init__", with_int64_on_a_card)
+    mask = torch.tensor([1, 0, 1], device=DEVICE)
+    returns = jt.discounted_returns(torch.ones(3, device=DEVICE), mask=mask, gamma=[0.5, 0.5, 0.5])
+    assert (returns.dtype, returns.tolist()) == (torch.float32, [1.5, 0, 1])
+
+
 def test_padding_hides_no_wrong_shape(monkeypatch, as_on_a_card):
-    monkeypatch.setattr("jaxreturns.torch.lengths.EXACT_LENGTHS", 0)
+    monkeypatch.setattr("jaxreturns.torch.lengths.EXACT_SIZES", 0)
     with pytest.raises(ValueError, match=r"values has shape \(64,\) but rewards has \(63,\)"):
         jt.gae(torch.ones(63), torch.ones(64), last_value=0, gamma=1, lam=1)
 
@@ -135,16 +167,16 @@ def test_dtypes_and_strides():
 
 def test_crossing_copies_nothing():
     tensor = torch.ones(1 << 10)
-    guest = crossing._Guest("test", [tensor])
+    guest = crossing.Crossing("test", [tensor])
     assert guest.to_array(tensor).ctypes.data == tensor.data_ptr()
-    array = jax.device_put(np.ones(1 << 10, np.float32), guest.jax_device)
+    array = jax.device_put(np.ones(1 << 10, np.float32), jax.devices("cpu")[0])
     assert guest.to_tensor(array).data_ptr() == array.unsafe_buffer_pointer()
 
 
 @pytest.mark.parametrize("exact_lengths", [0, 10**6])
 @pytest.mark.parametrize("backend", ["auto", "blocked"])
 def test_autograd(monkeypatch, exact_lengths, backend):
-    monkeypatch.setattr("jaxreturns.torch.lengths.EXACT_LENGTHS", exact_lengths)
+    monkeypatch.setattr("jaxreturns.torch.lengths.EXACT_SIZES", exact_lengths)
     torch.manual_seed(0)
     steps = 4 if exact_lengths else 5
     inputs = [
@@ -157,7 +189,8 @@ def test_autograd(monkeypatch, exact_lengths, backend):
         gae = jt.gae(rewards, values, last_value=1, lam=0.9, **shared)
         return *gae, jt.n_step_transitions(rewards, n=2, **shared).rewards
 
-    assert torch.autograd.gradcheck(call, inputs)
+    assert torch.autograd.gradcheck(call, inputs, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(call, inputs, fast_mode=True)
     assert not any(x.requires_grad for x in call(*inputs, stop_gradient=True))
 
 
@@ -174,7 +207,7 @@ def test_helpers_and_refusals():
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="this JAX has CUDA")
 def test_a_cuda_tensor_without_cuda_jax_gets_the_install_command():
     with pytest.raises(RuntimeError, match=r'pip install "jax\[cuda13\]"'):
-        crossing._jax_device("gae", torch.device("cuda", 0))
+        crossing.jax_device("gae", torch.device("cuda", 0))
 
 
 def test_jax_is_told_not_to_preallocate():

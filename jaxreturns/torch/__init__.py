@@ -13,20 +13,20 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jaxreturns  # noqa: E402
 from jaxreturns.torch import adapters  # noqa: E402
-from jaxreturns.torch.crossing import for_tensors  # noqa: E402
 from jaxreturns.torch.deferral import deferred  # noqa: E402
-from jaxreturns.torch.lengths import with_few_lengths  # noqa: E402
+from jaxreturns.torch.lengths import Padding  # noqa: E402
+from jaxreturns.torch.wrapper import for_tensors, on_the_host  # noqa: E402
 
-discounted_returns = with_few_lengths(jaxreturns.discounted_returns)
-gae = with_few_lengths(jaxreturns.gae)
-lambda_returns = with_few_lengths(jaxreturns.lambda_returns)
-n_step_returns = with_few_lengths(jaxreturns.n_step_returns)
-n_step_transitions = with_few_lengths(jaxreturns.n_step_transitions)
-vtrace = with_few_lengths(jaxreturns.vtrace)
-retrace = with_few_lengths(jaxreturns.retrace)
-linear_recurrence = with_few_lengths(jaxreturns.linear_recurrence, owner="b")
-episode_totals = with_few_lengths(jaxreturns.episode_totals, forwards=True, masked=True)
-normalize = with_few_lengths(jaxreturns.normalize, owner="x", masked=True)
+discounted_returns = for_tensors(jaxreturns.discounted_returns, Padding())
+gae = for_tensors(jaxreturns.gae, Padding())
+lambda_returns = for_tensors(jaxreturns.lambda_returns, Padding())
+n_step_returns = for_tensors(jaxreturns.n_step_returns, Padding())
+n_step_transitions = for_tensors(jaxreturns.n_step_transitions, Padding())
+vtrace = for_tensors(jaxreturns.vtrace, Padding())
+retrace = for_tensors(jaxreturns.retrace, Padding())
+linear_recurrence = for_tensors(jaxreturns.linear_recurrence, Padding(owner="b"))
+episode_totals = for_tensors(jaxreturns.episode_totals, Padding(forwards=True, masked=True))
+normalize = for_tensors(jaxreturns.normalize, Padding(owner="x", masked=True))
 
 group_advantages = for_tensors(jaxreturns.group_advantages)
 geometric_return = for_tensors(jaxreturns.geometric_return)
@@ -34,8 +34,8 @@ discount_factor = for_tensors(jaxreturns.discount_factor)
 discount_rate = for_tensors(jaxreturns.discount_rate)
 horizon = for_tensors(jaxreturns.horizon)
 rate_for_horizon = for_tensors(jaxreturns.rate_for_horizon)
-intervals = for_tensors(jaxreturns.intervals, differentiable=False)
-check_rollout = for_tensors(jaxreturns.check_rollout, differentiable=False)
+intervals = on_the_host(jaxreturns.intervals)
+check_rollout = on_the_host(jaxreturns.check_rollout)
 continuous_discount = deferred(jaxreturns.continuous_discount)
 
 __all__ = [

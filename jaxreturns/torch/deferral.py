@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch  # pyright: ignore[reportMissingImports]
 from jax import tree_util
 
 
@@ -20,9 +21,12 @@ class Deferred:
 
 
 def deferred(function: Callable[..., Any]) -> Callable[..., Deferred]:
+    signature = inspect.signature(function)
+
     @functools.wraps(function)
     def record(*args: Any, **kwargs: Any) -> Deferred:
-        inspect.signature(function).bind(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            signature.bind(*args, **kwargs)
         return Deferred(args, kwargs, function)
 
     return record

@@ -1,7 +1,5 @@
 """Calling a function on CPU tensors as the NumPy arrays that they already are. Nothing is copied or compiled."""
 
-import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,15 +11,15 @@ from torch import Tensor  # pyright: ignore[reportMissingImports]
 from torch.autograd import forward_ad  # pyright: ignore[reportMissingImports]
 
 from jaxreturns._src import host
-from jaxreturns._src.backends import cpu
 from jaxreturns.torch.deferral import Deferred
 
 _NARROW, _WIDE = host.Guest(float64=False), host.Guest(float64=True)
 _PLAIN = frozenset({float, int, bool, str, type(None)})
+_PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 
 
 class _NotForTheHost(Exception):
-    """A tensor is on another device, or is being differentiated."""
+    """A tensor is on another device, is of a special kind such as nested, or is being differentiated."""
 
 
 def as_numpy(tensor: Tensor) -> np.ndarray:
@@ -31,47 +29,38 @@ def as_numpy(tensor: Tensor) -> np.ndarray:
     return tensor.numpy(force=True) if tensor.requires_grad or tensor.is_neg() else tensor.numpy()
 
 
-def is_differentiated(tensor: Tensor) -> bool:
+def _is_differentiated(tensor: Tensor) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def on_the_host(
-    function: Callable[..., Any], otherwise: Callable[..., Any], differentiable: bool
-) -> Callable[..., Any]:
-    """`function` for tensors. Calls that need JAX, for a device, a gradient or a back end, go to `otherwise`."""
-    stops_by_default = "stop_gradient" in inspect.signature(function).parameters
+def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], stopped: bool) -> Any:
+    """`function`'s results as tensors, or `None` if this is no call for the host. `stopped` is for gradients."""
+    seen: set[torch.dtype] = set()
+    try:
+        arrays = [_unwrap(x, stopped, seen) for x in args]
+        keywords = {name: x if type(x) in _PLAIN else _unwrap(x, stopped, seen) for name, x in kwargs.items()}
+    except _NotForTheHost:
+        return None
 
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("backend", "auto") not in cpu.NAMES:
-            return otherwise(*args, **kwargs)
-        seen: set[torch.dtype] = set()
-        stopped = not differentiable or kwargs.get("stop_gradient", stops_by_default)
-        try:
-            arrays = [_unwrap(x, stopped, seen) for x in args]
-            keywords = {name: x if type(x) in _PLAIN else _unwrap(x, stopped, seen) for name, x in kwargs.items()}
-        except _NotForTheHost:
-            return otherwise(*args, **kwargs)
-
-        wide = torch.float64 in seen
-        token = host.guest.set(_WIDE if wide else _NARROW)
-        try:
-            if not wide:
-                return _wrap(function(*arrays, **keywords), torch.float32)
-            with jax.enable_x64(True):
-                return _wrap(function(*arrays, **keywords), torch.float64)
-        finally:
-            host.guest.reset(token)
-
-    return call
+    wide = torch.float64 in seen
+    token = host.guest.set(_WIDE if wide else _NARROW)
+    try:
+        if not wide:
+            return _wrap(function(*arrays, **keywords), torch.float32)
+        with jax.enable_x64(True):
+            return _wrap(function(*arrays, **keywords), torch.float64)
+    finally:
+        host.guest.reset(token)
 
 
 def _unwrap(value: Any, stopped: bool, seen: set[torch.dtype]) -> Any:
     """`value`, with arrays for its tensors, whose dtypes are added to `seen`."""
     if isinstance(value, Tensor):
-        if not value.is_cpu or (not stopped and is_differentiated(value)):
+        if type(value) not in _PLAIN_TENSORS or not value.is_cpu or value.is_nested:
+            raise _NotForTheHost
+        if not stopped and _is_differentiated(value):
             raise _NotForTheHost
         seen.add(value.dtype)
         return as_numpy(value)

@@ -1,96 +1,108 @@
-"""Few compilations for sequence lengths that change with every batch, where a call goes through XLA."""
+"""Few compilations for lengths and batch sizes that keep changing, where a call goes through XLA."""
 
 import collections
-import functools
-import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import torch  # pyright: ignore[reportMissingImports]
+from torch import Tensor  # pyright: ignore[reportMissingImports]
 
-from jaxreturns._src.backends import cpu
-from jaxreturns.torch.crossing import through_jax
-from jaxreturns.torch.host_tensors import on_the_host
 from jaxreturns.types import NStep
 
-EXACT_LENGTHS = 3
-"""So many lengths of an axis are compiled as they are. Later ones are padded to a power of two."""
+EXACT_SIZES = 3
+"""So many sizes of an axis are compiled as they are. Later ones are padded to a power of two."""
 
-SHORTEST = 64
+SMALLEST = 64
+
+Arguments = dict[str, Any]
 
 
-def with_few_lengths(
-    function: Callable[..., Any], owner: str = "rewards", forwards: bool = False, masked: bool = False
-) -> Callable[..., Any]:
-    """`function` for tensors. Padding goes where it is solved last, so no real row depends on it.
+class Padding(NamedTuple):
+    """How to add rows to a function's arguments. They go where they are solved last, so no real row reads them."""
 
-    Args:
-        function: has per-step arguments of the same rank as the one called `owner`.
-        forwards: it runs forwards in time.
-        masked: it looks at every row, so the padding needs a mask.
-    """
-    crossed, names = through_jax(function), list(inspect.signature(function).parameters)
-    seen: dict[int, set[int]] = collections.defaultdict(set)
+    owner: str = "rewards"
+    """The argument that sets the shape."""
+    forwards: bool = False
+    """Whether it runs forwards in time."""
+    masked: bool = False
+    """Whether it looks at every row, so that padding needs a mask."""
 
-    def padded_length(axis: int, length: int) -> int:
-        if len(seen[axis]) < EXACT_LENGTHS:
-            seen[axis].add(length)
-        return length if length in seen[axis] or length < 2 else max(SHORTEST, 1 << (length - 1).bit_length())
+    def in_front(self, given: Arguments) -> bool:
+        return not self.forwards and bool(given.get("reverse", True))
 
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(names, args, strict=False), **kwargs)
-        first = given.get(owner)
-        on_the_kernel = "backend" in names and given.get("backend", "auto") in cpu.NAMES
-        if not isinstance(first, torch.Tensor) or (first.is_cpu and on_the_kernel):
-            return crossed(*args, **kwargs)
+
+class FewShapes:
+    """Pads the calls of one function. `has_time` says whether it takes `time_axis`."""
+
+    def __init__(self, padding: Padding, has_time: bool) -> None:
+        self.padding, self.has_time = padding, has_time
+        self.seen: dict[int, set[int]] = collections.defaultdict(set)
+
+    def call(self, function: Callable[..., Any], given: Arguments) -> Any:
+        first = given.get(self.padding.owner)
+        if not isinstance(first, Tensor):
+            return function(**given)
         shape = tuple(first.shape)
-        axes = _varying_axes(given.get("time_axis"), len(shape)) if "time_axis" in names else range(len(shape))
-        spare = {axis: extra for axis in axes if (extra := padded_length(axis, shape[axis]) - shape[axis])}
-        if not spare:
-            return crossed(*args, **kwargs)
+        time_axis = find_time_axis(given.get("time_axis"), len(shape)) if self.has_time else None
+        extras = [self._padded_size(axis, size) - size for axis, size in enumerate(shape)]
+        if not any(extras) or (self.has_time and time_axis is None):
+            return function(**given)
 
-        in_front = not forwards and given.get("reverse", True)
-        if masked:
-            given["mask"] = _full_mask(given.get("mask"), first)
+        # Each axis's real size, and the rows before and after.
+        front = time_axis if self.padding.in_front(given) else None
+        axes = [
+            (n, extra, 0) if d == front else (n, 0, extra)
+            for d, (n, extra) in enumerate(zip(shape, extras, strict=True))
+        ]
+        by_rank = {len(shape): axes}
+        if time_axis is not None:
+            by_rank[len(shape) - 1] = axes[:time_axis] + axes[time_axis + 1 :]
+
+        masked = given | {"mask": full_mask(given.get("mask"), first)} if self.padding.masked else given
         try:
-            padded = jax.tree.map(
-                lambda x: _pad(x, shape, spare, in_front), given, is_leaf=lambda x: isinstance(x, list)
-            )
-            positional = [padded.pop(name) for name in names[: len(args)]]
-            results = crossed(*positional, **padded)
+            padded = jax.tree.map(lambda x: _pad(x, by_rank), masked, is_leaf=lambda x: isinstance(x, list))
+            results = function(**padded)
         except ValueError:
-            return crossed(*args, **kwargs)  # Its refusal speaks of the shapes that were given.
+            return function(**given)  # Its refusal speaks of the shapes that were given.
+        if isinstance(results, NStep) and time_axis is not None:
+            results = results._replace(index=(results.index - extras[time_axis]) * (results.steps > 0))
+        return jax.tree.map(lambda y: _trim(y, by_rank), results)
 
-        if isinstance(results, NStep):
-            results = results._replace(index=(results.index - sum(spare.values())) * (results.steps > 0))
-        rows = tuple(slice(-n, None) if in_front and n else slice(n) for n in shape)
-        return jax.tree.map(lambda y: y[rows].contiguous() if y.ndim == len(shape) else y, results)
-
-    return on_the_host(function, call, differentiable=True)
+    def _padded_size(self, axis: int, size: int) -> int:
+        if len(self.seen[axis]) < EXACT_SIZES:
+            self.seen[axis].add(size)
+        return size if size in self.seen[axis] or size < 2 else max(SMALLEST, 1 << (size - 1).bit_length())
 
 
-def _varying_axes(time_axis: Any, rank: int) -> list[int]:
+def find_time_axis(time_axis: Any, rank: int) -> int | None:
+    """`None` if the function will refuse it."""
     axis = 0 if time_axis is None and rank == 1 else time_axis
-    return [axis % rank] if isinstance(axis, int) and -rank <= axis < rank else []
+    return axis % rank if isinstance(axis, int) and -rank <= axis < rank else None
 
 
-def _full_mask(mask: Any, like: Any) -> Any:
+def full_mask(mask: Any, like: Tensor) -> Tensor:
     mask = torch.as_tensor(True if mask is None else mask, device=like.device)
     fits = mask.ndim in (0, like.ndim) and all(n in (1, m) for n, m in zip(mask.shape, like.shape, strict=False))
     return mask.expand(like.shape) if fits else mask
 
 
-def _pad(x: Any, shape: tuple[int, ...], spare: dict[int, int], in_front: bool) -> Any:
-    if np.ndim(x) != len(shape):
+Axes = list[tuple[int, int, int]]
+
+
+def _pad(x: Any, by_rank: dict[int, Axes]) -> Any:
+    if isinstance(x, tuple) or np.ndim(x) == 0 or np.ndim(x) not in by_rank:
         return x
-    sizes = np.shape(x)
-    if any(sizes[axis] not in (1, shape[axis]) for axis in spare):
-        raise ValueError("The shapes differ, and padding might hide that.")
-    extras = [spare.get(axis, 0) * (size > 1) for axis, size in enumerate(sizes)]
-    widths = [(extra, 0) if in_front else (0, extra) for extra in extras]
-    if isinstance(x, torch.Tensor):
+    widths = []
+    for size, (real, before, after) in zip(np.shape(x), by_rank[np.ndim(x)], strict=True):
+        if size not in (1, real):
+            raise ValueError("The shapes differ, and padding might hide that.")
+        widths.append((before, after) if size > 1 else (0, 0))
+    if isinstance(x, Tensor):
         return torch.nn.functional.pad(x, [edge for pair in reversed(widths) for edge in pair])
     return np.pad(x, widths)
+
+
+def _trim(y: Tensor, by_rank: dict[int, Axes]) -> Tensor:
+    return y[tuple(slice(before, before + real) for real, before, _ in by_rank[y.ndim])].contiguous()

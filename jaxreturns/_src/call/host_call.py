@@ -137,7 +137,9 @@ def _prepare(
             strides.append(tuple([0 if n == 1 else step for n, step in zip(own_shape, own_strides, strict=True)]))
 
     results = call.kernel.results
-    launch = functools.partial(_skip, call, shape, batch) if 0 in shape else call.kernel.prepare(shape, axis, strides)
+    launch = (
+        functools.partial(_skip, call, shape, batch) if 0 in shape else call.kernel.prepare(shape, axis, strides).run
+    )
     result_types = [] if for_guest else [ShapedArray(batch if x.per_trajectory else shape, x.dtype) for x in results]
     return launch, result_types, call.ranges, call.structure
 

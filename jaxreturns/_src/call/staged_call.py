@@ -101,7 +101,7 @@ def _trace(definition: Definition, settings: Settings, inputs: Inputs) -> Any:
         types = [jax.typeof(x) for x in parts]
         is_scalar, from_host = all(x.ndim == 0 for x in types), isinstance(value, Precise)
         described.append(Given(name, structure, tuple(x.dtype for x in types), is_scalar, is_scalar and from_host))
-        operands += parts
+        operands += [np.asarray(x) if isinstance(x, float) else x for x in parts]
         if contract.kinds[name].sets_precision and not from_host:
             precision += [x.dtype for x in types if not x.weak_type]
     dtype = np.dtype(np.float64 if np.float64 in precision else np.float32)

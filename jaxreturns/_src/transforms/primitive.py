@@ -60,7 +60,8 @@ def _run_eagerly(*operands: Array, routine: Routine, axis: int, backend: Backend
             return _jitted(routine, axis, backend)(*operands)
     from jaxreturns._src.backends.cpu import direct
 
-    return [place.as_jax(x) for x in direct.run(routine, [np.asarray(x) for x in operands], axis)]
+    arrays = [np.asarray(x, slot.dtype) for x, slot in zip(operands, routine.operands, strict=True)]
+    return [place.as_jax(x) for x in direct.run(routine, arrays, axis)]
 
 
 @functools.cache

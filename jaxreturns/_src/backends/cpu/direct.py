@@ -5,7 +5,7 @@ import functools
 import math
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,31 @@ from jaxreturns._src.backends.cpu.kernels import Kernel, kernel_for
 from jaxreturns._src.backends.cpu.loop import Variant
 from jaxreturns._src.routine import Routine, Slot
 
-Launch = Callable[[Sequence[Any]], tuple[list[np.ndarray], int]]
-"""From arrays and floats to the results, and whether the alarm went off."""
+
+class Launch(NamedTuple):
+    """A routine, ready for operands of one shape."""
+
+    loop: int
+    plan: bytes
+    workspace_bytes: int
+    threads: int
+    pack: Callable[..., bytes]
+    """Makes the table of addresses and numbers."""
+    results: list[tuple[Shape, np.dtype, int]]
+    """The shape, dtype and bytes of each."""
+
+    def run(self, operands: Sequence[np.ndarray | float]) -> tuple[list[np.ndarray], int]:
+        """The results, and whether the alarm went off."""
+        loop, plan, workspace_bytes, threads, pack, result_types = self
+        words, results = [x if type(x) is float else host.address(x) for x in operands], []
+        for shape, dtype, size in result_types:
+            result, start = host.allocate(shape, dtype, size)
+            results.append(result)
+            words.append(start)
+        if threads > 1:
+            pool.start(threads)  # A fork leaves none.
+        workspace = np.empty(workspace_bytes, np.uint8) if workspace_bytes else None
+        return results, entry()(loop, plan, pack(*words), 0 if workspace is None else host.address(workspace))
 
 
 class Caller:
@@ -52,7 +75,7 @@ class Caller:
         arrangement = layout.arrange(shape, axis, strides, self.slots, self.scalars)
         kernel = self.kernels.get(arrangement[:2]) or self._compile(*arrangement[:2])
         plan, workspace, threads = layout.make_plan(arrangement, kernel.demands, self.cores)
-        return functools.partial(_launch, _entry(), kernel.loop, plan, workspace, threads, self.pack, results)
+        return Launch(kernel.loop, plan, workspace, threads, self.pack, results)
 
     def _compile(self, along_time: bool, accesses: tuple[Access, ...]) -> Kernel:
         kernel = kernel_for(Variant(self.routine, self.results, along_time, accesses), self.target)
@@ -61,29 +84,9 @@ class Caller:
         return kernel
 
 
-def _launch(
-    entry: Callable[..., int],
-    loop: int,
-    plan: bytes,
-    workspace_bytes: int,
-    threads: int,
-    pack: Callable[..., bytes],
-    result_types: list[tuple[Shape, np.dtype, int]],
-    operands: Sequence[Any],
-) -> tuple[list[np.ndarray], int]:
-    words, results = [x if type(x) is float else host.address(x) for x in operands], []
-    for shape, dtype, size in result_types:
-        result, start = host.allocate(shape, dtype, size)
-        results.append(result)
-        words.append(start)
-    if threads > 1:
-        pool.start(threads)  # A fork leaves none.
-    workspace = np.empty(workspace_bytes, np.uint8) if workspace_bytes else None
-    return results, entry(loop, plan, pack(*words), 0 if workspace is None else host.address(workspace))
-
-
 @functools.cache
-def _entry() -> Callable[..., int]:
+def entry() -> Callable[..., int]:
+    """`runtime.LAUNCH`, which lets go of Python's lock while it runs."""
     word, block = ctypes.c_size_t, ctypes.c_char_p
     return ctypes.CFUNCTYPE(word, word, block, block, word)(compiler.address_of(runtime.LAUNCH))
 
@@ -92,7 +95,7 @@ def run(routine: Routine, operands: Sequence[np.ndarray], axis: int) -> list[np.
     """As `run_routine` takes operands and gives results."""
     shape = full_shape(operands)
     caller = _caller(routine, tuple(None if x.ndim else Access.SCALAR for x in operands))
-    results, _ = caller.prepare(shape, axis, [np.broadcast_to(x, shape).strides for x in operands])(operands)
+    results, _ = caller.prepare(shape, axis, [np.broadcast_to(x, shape).strides for x in operands]).run(operands)
     return [
         np.expand_dims(x, axis) if slot.per_trajectory else x for x, slot in zip(results, caller.results, strict=True)
     ]
