@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [
     page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if "```python" in page.read_text()
 ]
+NO_EXAMPLES = {jr.reference, jr.types, inspect.getmodule(jr.ContinuousDiscount)}
 
 
 def command(name, *options):
@@ -33,14 +34,16 @@ def run(name, *options, needs=()):
 def test_docs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     program = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    for package in re.findall(r"^import (torch|rlax|jaxreturns\.files)\b", program, re.MULTILINE):
+    for package in re.findall(
+        r"^(?:import|from) (torch|rlax|stable_baselines3|jaxreturns\.files)\b", program, re.MULTILINE
+    ):
         pytest.importorskip(package, exc_type=ImportError)
     exec(compile(program, page.name, "exec"), {})
 
 
 @pytest.mark.parametrize(
     "module",
-    sorted({inspect.getmodule(getattr(jr, name)) for name in jr.__all__} - {jr.reference, jr.types}, key=str),
+    sorted({inspect.getmodule(getattr(jr, name)) for name in jr.__all__} - NO_EXAMPLES, key=str),
     ids=lambda module: module.__name__,
 )
 def test_docstrings(module):
