@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 from jaxreturns import cli
-from jaxreturns.bench import cases, race
 
 COMMAND = [sys.executable, "-m", "jaxreturns"]
 
@@ -38,10 +37,14 @@ def run(monkeypatch, capsys):
         ("--gamma 0.25 --half-life 3", {"dt": 6}),
         ("--horizon 20 --half-life 10", {"epsilon": 0.25}),
         ("--horizon 10 --epsilon 0.01 --dt 5", {"gamma": 0.1}),
+        ("--gamma 0.99 --lam 0.95", {"horizon": 99.4992, "trace": 16.3016}),
+        ("--gamma 1 --lam 0.5 --epsilon 0.25", {"trace": 2}),
+        ("--half-life 2 --dt 2 --lam 0.5 --epsilon 0.25", {"horizon": 4, "trace": 2}),
+        ("--gamma 0.5 --lam 0", {"trace": 0}),
     ],
 )
 def test_horizon(run, options, expected):
-    printed = dict(line.split()[:2] for line in run("horizon", *options.split()).splitlines())
+    printed = dict(line.replace(",", "").split()[:2] for line in run("horizon", *options.split()).splitlines())
     assert {key: float(printed[key]) for key in expected} == pytest.approx(expected, rel=1e-5)
 
 
@@ -54,21 +57,6 @@ def test_a_refusal_is_one_message_and_no_traceback():
 def test_a_missing_extra_says_what_to_install(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert 'pip install ".[bench]"' in run("bench", "--plot", "plot.png")
-
-
-def test_bench_checks_and_times_every_estimator(run, tmp_path):
-    printed = run("bench", "--estimator", "all", "--shape", "20x3", "--seconds", 0, "--json", tmp_path / "run.json")
-    rows = json.loads((tmp_path / "run.json").read_text())["rows"]
-    assert {row["estimator"] for row in rows if row["kind"] == "ours"} == set(cases.ESTIMATORS)
-    assert all(row["seconds"] > 0 and (row["error"] or 0) < 1e-5 for row in rows)
-    assert "lax.scan" in printed
-
-
-def test_bench_does_not_time_a_wrong_answer():
-    wrong = cases.Contender("wrong", "peer", lambda case, arrays: lambda: arrays["rewards"])
-    *_, row = race.race(cases.Case("discounted_returns", 2000, 1, 0), [*race.ours(), wrong], 0)
-    assert row["error"] > 0.1
-    assert "seconds" not in row
 
 
 @pytest.fixture

@@ -1,14 +1,17 @@
 """What is timed: an estimator, a shape and a layout, and the rollout that every contender gets."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 GAMMA, LAM, N = 0.99, 0.95, 5
+
+LONGEST_PYTHON_LOOP = 1024
 
 QUICK_SHAPES = ((128, 1024), (1024, 4096))
 FULL_SHAPES = ((128, 1024), (128, 4096), (2048, 64), (1024, 4096), (32768, 256), (4_000_000, 1))
@@ -74,10 +77,13 @@ class Contender(NamedTuple):
     """`prepare` takes a case and its host arrays. It gives a call that waits for results, or `None` to sit out."""
 
     name: str
-    kind: str
+    kind: Literal["floor", "ours", "interface", "option", "backend", "reference", "peer"]
+    """A floor and an option give other results than the case's, so theirs are not checked."""
     prepare: Callable[[Case, Arrays], Callable[[], Any] | None]
     most_steps: int | None = None
     """A Python loop is timed on this many of the last rows, and its time scaled up."""
+    slow_on_a_cpu: bool = False
+    """It takes seconds to start there, and is never the fastest, so only a full run has it."""
 
 
 def grid(estimators: Iterable[str], shapes: Sequence[tuple[int, int]]) -> list[Case]:
@@ -89,6 +95,25 @@ def grid(estimators: Iterable[str], shapes: Sequence[tuple[int, int]]) -> list[C
     ]
 
 
+def ladder(cache_bytes: int) -> list[Case]:
+    """GAE on squarish shapes, from 16 steps until its arrays are twice as large as the last cache."""
+    shapes, step_bytes = [(4, 4)], 17
+    while shapes[-1][0] * shapes[-1][1] * step_bytes < 2 * cache_bytes:
+        shapes.append((2 * shapes[-1][0], 2 * shapes[-1][1]))
+    return grid(["gae"], shapes)
+
+
 def on_device(function: Callable[..., Any], arrays: Arrays) -> Callable[[], Any]:
-    placed = {name: jnp.array(x) for name, x in arrays.items()}
-    return lambda: jax.block_until_ready(function(**placed))
+    return waiting(functools.partial(function, **jax.tree.map(jnp.array, arrays)))
+
+
+def waiting(call: Callable[[], Any]) -> Callable[[], Any]:
+    """`call`, which gives JAX arrays. `jax.block_until_ready` would add a microsecond for walking the pytree."""
+
+    def call_and_wait() -> Any:
+        results = call()
+        for result in results if isinstance(results, tuple | list) else (results,):
+            result.block_until_ready()
+        return results
+
+    return call_and_wait

@@ -1,84 +1,116 @@
-"""A run as tables and as a plot."""
+"""A run as text."""
 
 import statistics
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-Row = dict[str, Any]
+from jaxreturns.bench import runs
+from jaxreturns.bench.cases import Case
+from jaxreturns.bench.comparison import Change
+from jaxreturns.bench.runs import Row, Run
 
-NEAR_FLOOR = 1.3
+IN_JAX = ("lax.scan", "associative_scan", "rlax")
+
+RIVALS: dict[str, Callable[[Row], bool]] = {
+    "fastest peer": lambda row: row["kind"] == "peer",
+    "fastest JAX": lambda row: row["contender"] in IN_JAX,
+    "rlax": lambda row: row["contender"] == "rlax",
+    "reference": lambda row: row["kind"] == "reference",
+    "memory floor": lambda row: row["kind"] == "floor",
+}
 
 
-def show(run: dict[str, Any]) -> None:
-    console = Console(width=max(Console().width, 110), highlight=False)
-    console.print(", ".join(f"{key} {value}" for key, value in run["machine"].items()))
-    for title, rows in _by_case(run).items():
-        table = Table("", title=title, title_justify="left", box=box.SIMPLE_HEAD, show_edge=False)
-        for heading in ("µs", "spread", "Msteps/s", "GB/s", "of floor", "compile s", "error"):
-            table.add_column(heading, justify="right")
+def show_summary(run: Run) -> None:
+    console, cases = _console(), runs.by_case(run["rows"])
+    console.print(runs.machine_name(run), runs.versions(run), "", sep="\n")
+    console.print("Times faster than each rival, as geometric means, with the worst case in brackets.")
+    table = _table("", *RIVALS)
+    for estimator in dict.fromkeys(case.estimator for case in cases):
+        races = [rows for case, rows in cases.items() if case.estimator == estimator]
+        for name in dict.fromkeys(row["contender"] for row in races[0] if row["kind"] in ("ours", "interface")):
+            if name == "jaxreturns" or estimator == "gae":
+                cells = [_mean([speedup(rows, rival, name) for rows in races], min) for rival in RIVALS.values()]
+                table.add_row(estimator if name == "jaxreturns" else f"  {name}", *cells)
+    console.print(table)
+
+    options = dict.fromkeys(row["contender"] for row in run["rows"] if row["kind"] == "option")
+    if options:
+        table = _table("time over plain GAE", *options)
+        costs = [
+            [speedup(rows, lambda row, name=name: row["contender"] == name) for rows in cases.values()]
+            for name in options
+        ]
+        table.add_row("", *(_mean(ratios, max) for ratios in costs))
+        console.print("", table, sep="")
+    for row in run["overheads"]:
+        console.print(_overheads(row))
+    console.print(*_caveats(run["rows"]), sep="\n")
+
+
+def show_tables(run: Run) -> None:
+    console = _console()
+    for case, rows in runs.by_case(run["rows"]).items():
+        table = _table(title(case), "µs", "spread", "Msteps/s", "GB/s", "of floor", "compile s", "error")
         for row in rows:
             table.add_row(row["contender"] + " *" * row["scaled"], *_cells(row), style="bold" * (row["kind"] == "ours"))
         console.print(table, "")
-    if any(row["scaled"] for row in run["rows"]):
-        console.print("* A Python loop, timed on the last rows and scaled up.\n")
-
-    table = Table("geometric means", box=box.SIMPLE_HEAD, show_edge=False)
-    for heading in ("× fastest peer", "worst", "× rlax", "× reference", "time / floor", f"within {NEAR_FLOOR}× floor"):
-        table.add_column(heading, justify="right")
-    for estimator in dict.fromkeys(row["estimator"] for row in run["rows"]):
-        cases = [rows for rows in _by_case(run).values() if rows[0]["estimator"] == estimator]
-        peer, rlax, reference, floor = (
-            [ratio for rows in cases if (ratio := speedup(rows, rival))]
-            for rival in ("peer", "rlax", "reference", "floor")
-        )
-        near = f"{sum(ratio * NEAR_FLOOR >= 1 for ratio in floor)} of {len(floor)}"
-        worst = f"{min(peer):.2f}" if peer else "-"
-        table.add_row(estimator, _mean(peer), worst, _mean(rlax), _mean(reference), _mean([1 / x for x in floor]), near)
-    console.print(table)
+    console.print("* A Python loop, timed on the last rows and scaled up.  ! Still noisy after being timed again.")
 
 
-def speedup(rows: list[Row], rival: str) -> float | None:
-    """How many times faster jaxreturns is than the fastest contender of that kind or name."""
-    ours, theirs = (
-        [row["seconds"] for row in rows if name in (row["kind"], row["contender"]) and "seconds" in row]
-        for name in ("ours", rival)
-    )
+def show_changes(before: Run, changes: Sequence[Change]) -> None:
+    table = _table("", "", "µs then", "µs now", "change", "")
+    for case, contender, then, now, is_slower in changes:
+        cells = f"{then * 1e6:,.1f}", f"{now * 1e6:,.1f}", f"{now / then - 1:+.0%}", "SLOWER" * is_slower
+        table.add_row(title(case), contender, *cells, style="bold" * (contender == "jaxreturns"))
+    _console().print(f"Against {runs.machine_name(before)}", runs.versions(before), table, sep="\n")
+
+
+def speedup(rows: list[Row], is_rival: Callable[[Row], bool], contender: str = "jaxreturns") -> float | None:
+    """How many times faster a contender is than the fastest of its rivals in one race."""
+    ours = [row["seconds"] for row in rows if row["contender"] == contender and "seconds" in row]
+    theirs = [row["seconds"] for row in rows if is_rival(row) and "seconds" in row]
     return min(theirs) / ours[0] if ours and theirs else None
 
 
-def plot(run: dict[str, Any], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    cases = _by_case(run)
-    figure = Figure(figsize=(10, 1.5 + 0.28 * len(cases)), layout="constrained")
-    axes = figure.subplots()
-    shown = [row for row in run["rows"] if "seconds" in row and row["kind"] in ("ours", "peer", "reference")]
-    for number, name in enumerate(dict.fromkeys(row["contender"] for row in shown)):
-        rows = [row for row in shown if row["contender"] == name]
-        places = [list(cases).index(_title(row)) for row in rows]
-        style: Any = {"c": "black", "s": 70, "marker": "D", "zorder": 3} if number == 0 else {"s": 30}
-        axes.scatter([1 / row["share_of_floor"] for row in rows], places, label=name, **style)
-    axes.axvline(1, color="grey")
-    axes.set(xscale="log", xlabel="time over the memory floor (less is better)", ylim=(len(cases), -1))
-    axes.set_yticks(range(len(cases)), list(cases))
-    axes.grid(axis="y", alpha=0.3)
-    figure.legend(loc="outside right upper")
-    figure.savefig(path, dpi=90)
+def title(case: Case) -> str:
+    return f"{case.estimator}, {case.steps} × {case.batch}, {case.layout}"
 
 
-def _title(row: Row) -> str:
-    return f"{row['estimator']}, {row['steps']} × {row['batch']}, {row['layout']}"
+def _console() -> Console:
+    return Console(width=max(Console().width, 110), highlight=False, markup=False)
 
 
-def _by_case(run: dict[str, Any]) -> dict[str, list[Row]]:
-    cases: dict[str, list[Row]] = {}
-    for row in run["rows"]:
-        cases.setdefault(_title(row), []).append(row)
-    return cases
+def _table(corner: str, *headings: str) -> Table:
+    table = Table(corner, box=box.SIMPLE_HEAD, show_edge=False)
+    for heading in headings:
+        table.add_column(heading, justify="right")
+    return table
+
+
+def _mean(ratios: Sequence[float | None], worst: Callable[[list[float]], float]) -> str:
+    known = [ratio for ratio in ratios if ratio is not None]
+    return f"{statistics.geometric_mean(known):.2f} ({worst(known):.2f})" if known else "-"
+
+
+def _overheads(row: Row) -> str:
+    memory = "" if row["new_shapes_bytes"] is None else f", and 2,000 add {row['new_shapes_bytes'] / 1e6:.1f} MB"
+    return (
+        f"From {row['interface']}: a tiny call takes {row['tiny_seconds'] * 1e6:.1f} µs, "
+        f"{row['tiny_seconds'] / row['bare_seconds']:.1f}× a bare jitted call. "
+        f"A new shape takes {row['new_shape_ratio']:.1f}× its second time{memory}."
+    )
+
+
+def _caveats(rows: list[Row]) -> list[str]:
+    noisy, wrong = (
+        sum(row.get("noisy", False) for row in rows),
+        {row["contender"] for row in rows if "seconds" not in row},
+    )
+    caveats = [f"{noisy} of {len(rows)} timings stayed noisy; --tables marks them."] if noisy else []
+    return caveats + [f"{name} gave a wrong result, and was not timed there." for name in sorted(wrong)]
 
 
 def _cells(row: Row) -> list[str]:
@@ -86,15 +118,11 @@ def _cells(row: Row) -> list[str]:
     if "seconds" not in row:
         return ["wrong", *[""] * 5, error]
     return [
-        f"{row['seconds'] * 1e6:,.0f}",
-        f"{row['spread']:.0%}",
+        f"{row['seconds'] * 1e6:,.1f}",
+        f"{'! ' * row['noisy']}{row['spread']:.0%}",
         f"{row['steps_per_second'] / 1e6:,.1f}",
         f"{row['gigabytes_per_second']:.1f}",
         f"{row['share_of_floor']:.0%}",
-        "" if row["compile_seconds"] is None else f"{row['compile_seconds']:.2f}",
+        f"{row['compile_seconds']:.2f}",
         error,
     ]
-
-
-def _mean(ratios: list[float]) -> str:
-    return f"{statistics.geometric_mean(ratios):.2f}" if ratios else "-"

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreturns.bench.cases import GAMMA, LAM, Arrays, Case, Contender, on_device
-from jaxreturns.bench.race import LONGEST_PYTHON_LOOP
+from jaxreturns.bench.cases import GAMMA, LAM, LONGEST_PYTHON_LOOP, Arrays, Case, Contender, on_device
 
 COVERED = ("gae", "discounted_returns")
 
@@ -80,6 +79,6 @@ def _associative_scan(case: Case, arrays: Arrays) -> Callable[[], Any] | None:
 
 PEERS = [
     Contender("lax.scan", "peer", _scan),
-    Contender("associative_scan", "peer", _associative_scan),
+    Contender("associative_scan", "peer", _associative_scan, slow_on_a_cpu=True),
     Contender("NumPy loop", "peer", _numpy, LONGEST_PYTHON_LOOP),
 ]
