@@ -33,9 +33,9 @@ from jaxreturns._src.helpers.horizons import (
     discount_rate,
     geometric_return,
     horizon,
-    intervals,
     rate_for_horizon,
 )
+from jaxreturns._src.helpers.timestamps import intervals
 from jaxreturns.types import Advantages, EpisodeTotals, NStep, Running
 
 __version__ = "0.1.0"

@@ -108,9 +108,7 @@ def test_results_do_not_depend_on_chunks_files_or_workers(
     if successors:
         log["next_value"] = np.cos(log["value"])
     write_split(log, folder, cuts)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jaxreturns.files.links.PIECES_AT_ONCE", 16)
-        assert_annotates_as_by_hand(log, folder, chunk_rows=chunk_rows, workers=workers)
+    assert_annotates_as_by_hand(log, folder, chunk_rows=chunk_rows, workers=workers, files="joined")
 
 
 def test_inspect_counts_across_chunks(tmp_path):

@@ -1,27 +1,49 @@
 """Writing each step's return and advantage beside it."""
 
-import functools
-import math
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from jaxreturns._src.call import inputs as rules
+import jaxreturns
 from jaxreturns._src.call.arrays import Refusal, names_refusals
-from jaxreturns._src.helpers.horizons import RewardKind, Rule, continuous_discount
-from jaxreturns.files import engine, links, store, writers
+from jaxreturns.files import drafts, engine, opening, writers
 from jaxreturns.files.chunks import CHUNK_ROWS
-from jaxreturns.files.columns import Wanted, named_columns
-from jaxreturns.files.job import Job, Summary
-from jaxreturns.files.paths import PathLike, expand
-from jaxreturns.files.readers import READERS
+from jaxreturns.files.clocks import TimeUnit
+from jaxreturns.files.columns import Wanted
+from jaxreturns.files.paths import PathLike
+from jaxreturns.files.results import Results
+from jaxreturns.files.scratch import Scratch
+from jaxreturns.files.signs import Files
+from jaxreturns.files.solving import Solver
+from jaxreturns.files.store import Settings, Store
+
+if TYPE_CHECKING:
+    from narwhals.typing import IntoDataFrame
+
+RewardKind = Literal["rate", "amount"]
+Earned = Literal["right", "left", "hold"]
+
+
+class Summary(NamedTuple):
+    """What was written. An incomplete episode stops unterminated, with no successor value in the file."""
+
+    steps: int
+    episodes: int
+    incomplete_episodes: int
+    incomplete_steps: int
+    skipped_rows: dict[str, int]
+    """How many rows were read but are no steps, by reason."""
+    passed_over: dict[str, str]
+    """The files and columns that were left out, each with the reason."""
+    suspects: dict[str, int]
+    """What looks wrong, as `inspect` reports it."""
 
 
 @names_refusals
 def annotate(
-    inputs: PathLike | Sequence[PathLike],
-    output: PathLike,
+    inputs: "PathLike | Sequence[PathLike] | IntoDataFrame",
+    output: PathLike | None = None,
     *,
     gamma: float | None = None,
     lam: float | None = None,
@@ -29,91 +51,137 @@ def annotate(
     half_life: float | None = None,
     gamma_per_unit: float | None = None,
     reward_kind: RewardKind | None = None,
-    rule: Rule | None = None,
+    rule: Earned | None = None,
     time_column: str | None = None,
     dt_column: str | None = None,
+    time_unit: TimeUnit | None = None,
     reward_column: str | None = None,
     value_column: str | None = None,
     next_value_column: str | None = None,
     episode_column: str | None = None,
+    step_column: str | None = None,
+    env_column: str | Sequence[str] = (),
+    agent_column: str | None = None,
     terminated_column: str | None = None,
     truncated_column: str | None = None,
+    done_column: str | Sequence[str] = (),
+    start_column: str | None = None,
+    ignore_column: str | Sequence[str] = (),
+    files: Files | None = None,
     keep: str | Sequence[str] = (),
+    keep_all: bool = False,
     force: bool = False,
     cluster: str | None = None,
     workers: int | None = None,
     chunk_rows: int = CHUNK_ROWS,
     progress: bool = True,
-) -> Summary:
-    """Write a row for each step of the inputs, in their order, with its return and, given `lam`, its advantage.
+) -> "Summary | IntoDataFrame":
+    """Work out each step's return and, given `lam`, its advantage.
 
-    `inputs` are files, folders or globs, and the extension of `output` picks its format. Each
-    keyword is the option of `jaxreturns annotate` with the same name.
+    Args:
+        inputs: files, folders or globs, or a pandas, Polars or Arrow table.
+        output: the file to write, with a row a step in the input's order. Its extension picks the format.
+            A data frame needs none.
+
+    Each keyword is the option of `jaxreturns annotate` with the same name.
+
+    Returns:
+        A `Summary` of what was written. With no `output`, a new frame of the same library, with the results added.
     """
-    wanted = Wanted(named_columns(locals()), (keep,) if isinstance(keep, str) else tuple(keep))
-    speed = {"rate": rate, "half_life": half_life, "gamma_per_unit": gamma_per_unit}
-    job = Job(
-        _discount(gamma, speed, reward_kind, rule, wanted), None if lam is None else rules.convert("lam", lam, None)
-    )
-    if clashes := set(wanted.keep) & set(job.columns):
+    wanted = Wanted.from_keywords(locals())
+    settings = Settings(wanted, files, time_unit, chunk_rows).checked()
+    speeds = {"rate": rate, "half_life": half_life, "gamma_per_unit": gamma_per_unit}
+    discount = _discount(gamma, speeds, reward_kind, rule, settings)
+    solver = Solver(discount, None if lam is None else _fraction("lam", lam))
+    if clashes := set(wanted.keep) & set(solver.columns):
         raise Refusal(f"--keep {clashes.pop()} would clash with the result's column of that name.")
-    paths, write = expand(inputs, READERS), writers.writer_for(Path(output))
 
-    with writers.drafting(Path(output), paths, force) as draft, engine.start(cluster, workers, progress) as run:
-        files = store.look_at(paths, wanted, run)
-        if lam is not None and "value" not in files[0].roles:
-            raise Refusal(f"{paths[0]}: --lam needs values, and there is no such column. Name it with --value-column.")
-        chunks = store.load(files, draft.parent, chunk_rows, run)
-        edge_gaps = list(run.map("Summarising", job.summarize, chunks))
-        links.link(chunks, links.pass_values)
+    if output is None:
+        if opening.are_paths(inputs):
+            raise Refusal("files need an output, such as annotate(inputs, 'returns.parquet', ...).")
+        with engine.start(opening.no_cluster(cluster), workers, progress) as run:
+            return _annotate_frame(inputs, settings, solver, run)
 
-        schema, counts = job.schema(chunks), []
-        items = list(zip(chunks, _earlier_gaps(edge_gaps, wanted), strict=True))
+    output = Path(output)
+    write = writers.writer_for(output)
+    with engine.start(cluster, workers, progress) as run:
+        sources, passed_over = opening.open_sources(inputs, wanted, cluster, run)
+        described = opening.describe(sources, wanted, list(solver.columns))
+        with drafts.drafting(output, opening.paths_of(sources), force) as draft:
+            scratch = Scratch(draft.parent)
+            store = _checked_store(described, settings, solver, scratch, run)
+            results = Results(store, solver, writes_text=write is writers.write_csv)
+            try:
+                write(results.tables(scratch, run), results.schema, draft)
+            except writers.Unwritable as unwritable:
+                where = next(one.source.where for one in described if unwritable.name in one.kept)
+                raise Refusal(f"{where}, column {unwritable.name!r}: {unwritable.problem}.") from None
+    if wanted.keep_all:
+        passed_over |= {f"column {name}": why for source in sources for name, why in source.unfit.items()}
+    return Summary(
+        steps=store.steps,
+        episodes=store.episodes,
+        incomplete_episodes=store.evidence.counts["incomplete"],
+        incomplete_steps=results.incomplete_steps,
+        skipped_rows=store.skipped_rows(),
+        passed_over=passed_over,
+        suspects=store.judge.suspects(),
+    )
 
-        def tables() -> Iterator[Any]:
-            for table, summary in run.map("Writing", functools.partial(job.solve, schema=schema), items, 1):
-                counts.append(summary)
-                yield table
 
-        write(_one_ahead(tables()), schema, draft)
-    return Summary(*map(sum, zip(*counts, strict=True)))
+def _annotate_frame(native: object, settings: Settings, solver: Solver, run: engine.Engine) -> "IntoDataFrame":
+    from jaxreturns.files.frames import Frame
+
+    frame, scratch = Frame(native), Scratch(None)
+    for name in solver.columns.keys() - {"episode", "step", "reward"}:
+        if name in frame.names:
+            raise Refusal(f"the frame already has a column {name!r}. Rename or drop it.")
+    # The frame keeps its own columns, so none is carried through.
+    wanted = dataclasses.replace(settings.wanted, keep=(), keep_all=False)
+    store = _checked_store(opening.describe([frame], wanted), settings, solver, scratch, run)
+    results = Results(store, solver, writes_text=False)
+    return frame.with_results(results.for_every_row(results.tables(scratch, run)))
 
 
-def _discount(gamma: Any, speed: dict[str, Any], reward_kind: Any, rule: Any, wanted: Wanted) -> Any:
-    given = [f"--{name.replace('_', '-')}" for name, x in ({"gamma": gamma} | speed).items() if x is not None]
-    clocks = wanted.named.keys() & {"time", "dt"}
+def _checked_store(
+    inputs: Sequence[opening.Input], settings: Settings, solver: Solver, scratch: Scratch, run: engine.Engine
+) -> Store:
+    if solver.lam is not None and "value" not in inputs[0].roles:
+        where = inputs[0].source.where
+        raise Refusal(f"{where}: --lam needs values, and there is no such column. Name it with --value-column.")
+    store = Store(inputs, settings, scratch, run, solver)
+    if solver.rate is not None:
+        store.judge.require_usable_clock()
+    return store
+
+
+def _discount(
+    gamma: float | None,
+    speeds: dict[str, float | None],
+    reward_kind: RewardKind | None,
+    rule: Earned | None,
+    settings: Settings,
+) -> float | jaxreturns.ContinuousDiscount:
+    given = [f"--{name.replace('_', '-')}" for name, x in ({"gamma": gamma} | speeds).items() if x is not None]
+    clocks = settings.wanted.named.keys() & {"time", "dt"}
     if len(given) != 1:
         raise Refusal(
             f"got {' and '.join(given) or 'no discount'}. Give one of --gamma, --rate, --half-life, --gamma-per-unit."
         )
     if gamma is not None:
-        if clocks or reward_kind or rule:
+        if clocks or reward_kind or rule or settings.time_unit:
             raise Refusal(
                 "--gamma discounts per step and ignores time. To use a clock, give --gamma-per-unit or --rate."
             )
-        return rules.convert("gamma", gamma, None)
+        return _fraction("gamma", gamma)
     if reward_kind is None:
         raise Refusal(f"{given[0]} needs --reward-kind: rate if rewards are per unit of time, amount if per step.")
     if len(clocks) != 1:
         raise Refusal(f"{given[0]} needs exactly one of --time-column and --dt-column.")
-    return continuous_discount(0, reward_kind=reward_kind, rule=rule or "right", **speed)
+    return jaxreturns.continuous_discount(0, reward_kind=reward_kind, rule=rule or "right", **speeds)
 
 
-def _earlier_gaps(edge_gaps: Sequence[tuple[float, float]], wanted: Wanted) -> list[float]:
-    """For each chunk, the last gap in time before it, or the first of all."""
-    gap, earlier = next((first for first, _ in edge_gaps if not math.isnan(first)), math.nan), []
-    if math.isnan(gap) and "time" in wanted.named:
-        raise Refusal("every episode has one step, so no step's duration is known. Give --dt-column instead.")
-    for _, last in edge_gaps:
-        earlier.append(gap)
-        gap = gap if math.isnan(last) else last
-    return earlier
-
-
-def _one_ahead(tables: Iterator[Any]) -> Iterator[Any]:
-    """Work out the next table while this one is being written."""
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, tables, None)
-        while (table := coming.result()) is not None:
-            coming = pool.submit(next, tables, None)
-            yield table
+def _fraction(name: str, value: float) -> float:
+    if not 0 <= value <= 1:
+        raise Refusal(f"{name} is {value:g} but must be in [0, 1].")
+    return float(value)

@@ -1,16 +1,16 @@
-"""A column's cells as numbers, flags, times or labels, or the first cell that is not one."""
+"""A column's cells as numbers, flags or ids, or the first cell that is not one."""
 
 import bisect
+import importlib
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute
 
-pc: Any = pyarrow.compute  # Its functions are made at import, so type checkers cannot see them.
+# Its functions are made at import, so a type checker would miss them after a plain import statement.
+pc = importlib.import_module("pyarrow.compute")
 
-_INTEGER = r"^(0|-?[1-9]\d{0,17})$"
+INTEGER = r"^(0|-?[1-9]\d{0,17})$"
 
 
 class BadCell(Exception):
@@ -18,32 +18,49 @@ class BadCell(Exception):
         self.row, self.problem = row, problem
 
 
-def tidy(column: Any) -> Any:
-    """One plain array. Cells that are lists of one item, as in a column of shape (N, 1), give that item."""
-    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """One array, with no dictionary in between."""
+    if isinstance(column, pa.ChunkedArray):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
-    if pa.types.is_nested(column.type) and not pa.types.is_struct(column.type):
-        _require(column, pc.fill_null(pc.equal(pc.list_value_length(column), 1), False), "one value a step")
+        values = column.dictionary
+        return (values.cast(pa.string()) if is_text(values.type) else values).take(column.indices)
+    return column
+
+
+def tidy(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """One plain array, with blank text as null. A list of one item, as in a column of shape (N, 1), gives that item."""
+    column = whole(column)
+    if isinstance(column, pa.ExtensionArray):
+        return tidy(column.storage)
+    if pa.types.is_nested(column.type):
+        lengths = pc.list_value_length(column).fill_null(0) if is_list(column.type) else np.zeros(len(column))
+        require(column, np.asarray(lengths) == 1, "one value a step")
         return tidy(column.flatten())
     if is_text(column.type):
-        text = pc.utf8_trim_whitespace(column.cast(pa.string()))
+        text = pc.utf8_trim_whitespace(utf8(column))
         return pc.if_else(pc.equal(text, ""), None, text)
     return column
 
 
-def numbers(column: Any, decimal_comma: bool, may_be_missing: bool = False) -> np.ndarray:
+def utf8(column: pa.Array) -> pa.Array:
+    """Text, checked: readers leave that until a column is used."""
+    raw = column.cast(pa.binary())
+    return convert(raw, raw, lambda cells: cells.cast(pa.string()), "text saved as UTF-8")
+
+
+def numbers(column: pa.Array, decimal_comma: bool, may_be_missing: bool = False) -> np.ndarray:
     """Finite floats, with NaN for a missing one where that is allowed."""
     floats = column
     if column.type not in (pa.float32(), pa.float64()):
         text = _with_points(column) if decimal_comma and is_text(column.type) else column
-        floats = _convert(column, text, lambda cells: cells.cast(pa.float64(), safe=False), "a number")
+        floats = convert(column, text, lambda cells: cells.cast(pa.float64(), safe=False), "a number")
     values = floats.to_numpy(zero_copy_only=False)
-    _require(column, ~np.isinf(values) if may_be_missing else np.isfinite(values), "a finite number")
+    require(column, ~np.isinf(values) if may_be_missing else np.isfinite(values), "a finite number")
     return values
 
 
-def flags(column: Any, decimal_comma: bool) -> np.ndarray:
+def flags(column: pa.Array, decimal_comma: bool, if_missing: bool | None = None) -> np.ndarray:
     if pa.types.is_boolean(column.type) and not column.null_count:
         return column.to_numpy(zero_copy_only=False)
     digits = column
@@ -52,103 +69,78 @@ def flags(column: Any, decimal_comma: bool) -> np.ndarray:
         for words, digit in ((["true", "yes"], "1"), (["false", "no"], "0")):
             digits = pc.if_else(pc.is_in(digits, pa.array(words)), digit, digits)
     expected = "true or false, 1 or 0"
-    values = _convert(column, digits, lambda cells: cells.cast(pa.float64()), expected).to_numpy(zero_copy_only=False)
-    _require(column, (values == 0) | (values == 1), expected)
+    floats = convert(column, digits, lambda cells: cells.cast(pa.float64()), expected)
+    if if_missing is not None:
+        floats = floats.fill_null(float(if_missing))
+    values = floats.to_numpy(zero_copy_only=False)
+    require(column, (values == 0) | (values == 1), expected)
     return values == 1
 
 
-def times(column: Any, decimal_comma: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Whole units and fractions, as one float64 cannot hold the gaps between nanosecond stamps. Dates give seconds."""
-    _require(column, column.is_valid(), "a time")
-    if is_text(column.type) and pc.match_substring_regex(column[0], r":|^\d+[-/.]\d+[-/.]\d").as_py():
-        column = _dates(column)
-    elif is_text(column.type) and pc.all(pc.match_substring_regex(column, r"^-?\d{1,19}$")).as_py():
-        column = _convert(column, column, lambda cells: cells.cast(pa.int64()), "a time")
-    if pa.types.is_date(column.type):
-        column = column.cast(pa.timestamp("s"))
-    if pa.types.is_timestamp(column.type) or pa.types.is_duration(column.type):
-        per_second = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[column.type.unit]
-        whole, ticks = np.divmod(column.cast(pa.int64()).to_numpy(), per_second)
-        return whole, ticks / per_second
-    if pa.types.is_integer(column.type):
-        return column.to_numpy().astype(np.int64), np.zeros(len(column))
-    values = numbers(column, decimal_comma).astype(np.float64)
-    _require(column, np.abs(values) < 2**63, "a time")
-    whole = np.floor(values)
-    return whole.astype(np.int64), values - whole
+def ids(column: pa.Array) -> pa.Array:
+    """Integers where all are, or else text. 12, 12.0 and "12" are one id."""
+    if column.null_count or pa.types.is_floating(column.type):
+        require(column, pc.invert(column.is_null(nan_is_null=True)), "an id")
+    if pa.types.is_integer(column.type) and column.type != pa.uint64():
+        return column.cast(pa.int64())
+    # Text is slow, so only the distinct ids are turned into it.
+    coded = (column.cast(pa.float32()) if column.type == pa.float16() else column).dictionary_encode()
+    text = _as_text(coded.dictionary)
+    return (text.cast(pa.int64()) if all_match(text, INTEGER) else text).take(coded.indices)
 
 
-def labels(column: Any) -> Any:
-    """Ids as text, so that 12, 12.0 and "12" in different files are one id."""
-    if pa.types.is_floating(column.type):
-        return pa.array([format(number, ".17g") for number in column.to_pylist()], pa.string())
-    text = column.cast(pa.string())
-    return pc.replace_substring_regex(text, r"^(-?\d+)[.,]0+$", r"\1") if is_text(column.type) else text
+def all_match(text: pa.Array, pattern: str) -> bool:
+    return bool(pc.all(pc.match_substring_regex(text, pattern)).as_py())
 
 
-def require_ids(column: Any) -> None:
-    _require(column, pc.invert(column.is_null(nan_is_null=True)), "an id")
-
-
-def natural_type(column: Any, decimal_comma: bool) -> Any:
-    """The narrowest type that loses nothing of a text column. "007" stays text."""
-    column = tidy(column)
-    if column.null_count == len(column):
-        return pa.null()
-    point = "," if decimal_comma else r"\."
-    decimal = rf"^-?(0|[1-9]\d{{0,14}})({point}\d+)?([eE][-+]?\d+)?$"
-    for kind, pattern in ((pa.int64(), _INTEGER), (pa.float64(), decimal), (pa.bool_(), "(?i)^(true|false)$")):
-        if pc.all(pc.match_substring_regex(column, pattern)).as_py():
-            return kind
-    return pa.string()
-
-
-def as_type(column: Any, kind: Any) -> Any:
-    if is_text(column.type) and not is_text(kind):
-        column = pc.replace_substring(tidy(column), ",", ".")
-    return pa.nulls(len(column)) if kind == pa.null() else column.cast(kind)
-
-
-def is_text(kind: Any) -> bool:
+def is_text(kind: pa.DataType) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.string_view())
 
 
-def _with_points(text: Any) -> Any:
-    no_point = pc.fill_null(pc.invert(pc.match_substring(text, ".")), True)
-    _require(text, no_point, "a decimal comma, as the file has semicolons and the column starts without points")
-    return pc.replace_substring(text, ",", ".")
+def is_bytes(kind: pa.DataType) -> bool:
+    return kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind)
 
 
-def _dates(column: Any) -> Any:
-    text = pc.replace_substring_regex(column, r"^(\d{4})/(\d\d)/(\d\d)", r"\1-\2-\3")
-    text = pc.replace_substring_regex(text, r"^(\d\d)\.(\d\d)\.(\d{4})", r"\3-\2-\1")
-    text = pc.replace_substring_regex(pc.replace_substring(text, ",", "."), r" ?UTC$", "Z")
-    zoned = pc.match_substring_regex(text[0], r":.*(Z|[-+]\d\d:?\d\d|[-+]\d\d)$").as_py()
-    kind = pa.timestamp("ns", "UTC" if zoned else None)
-    expected = "a date such as 2024-02-01 13:45:00.5 (01/02/2024 is ambiguous), with a zone on every row or on none"
-    return _convert(column, text, lambda cells: cells.cast(kind), expected)
+def is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
-def _convert(shown: Any, cells: Any, convert: Callable[[Any], Any], expected: str) -> Any:
+def convert(shown: pa.Array, cells: pa.Array, conversion: Callable[[pa.Array], pa.Array], expected: str) -> pa.Array:
+    """`conversion(cells)`. Arrow does not say which cell fails, so that is found by bisection."""
+
     def fails_by(row: int) -> bool:
         try:
-            convert(cells[: row + 1])
+            conversion(cells[: row + 1])
         except pa.ArrowException:
             return True
         return False
 
     try:
-        return convert(cells)
+        return conversion(cells)
     except pa.ArrowException:
         raise _bad_cell(shown, bisect.bisect_left(range(len(cells)), True, key=fails_by), expected) from None
 
 
-def _require(column: Any, good: Any, expected: str) -> None:
+def require(column: pa.Array, good: np.ndarray | pa.Array, expected: str) -> None:
     good = np.asarray(good)
     if not good.all():
         raise _bad_cell(column, int(good.argmin()), expected)
 
 
-def _bad_cell(column: Any, row: int, expected: str) -> BadCell:
+def _as_text(distinct: pa.Array) -> pa.Array:
+    if pa.types.is_floating(distinct.type):
+        return pa.array([format(number, ".17g") for number in distinct.to_pylist()], pa.string())
+    if is_bytes(distinct.type):
+        return pa.array([raw.decode(errors="backslashreplace") for raw in distinct.to_pylist()], pa.string())
+    return pc.replace_substring_regex(distinct.cast(pa.string()), r"^(-?\d+)[.,]0+$", r"\1")
+
+
+def _with_points(text: pa.Array) -> pa.Array:
+    no_point = pc.fill_null(pc.invert(pc.match_substring(text, ".")), True)
+    require(text, no_point, "a decimal comma, as the file has semicolons and the column starts without points")
+    return pc.replace_substring(text, ",", ".")
+
+
+def _bad_cell(column: pa.Array, row: int, expected: str) -> BadCell:
     cell = column[row].as_py()
     return BadCell(row, f"expected {expected}, but it is {'empty' if cell is None else repr(cell)[:60]}")

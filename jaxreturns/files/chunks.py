@@ -1,206 +1,270 @@
-"""The first pass: each file is checked and written to scratch as chunks of one layout.
+"""The first pass: each input is checked, and shelved as chunks whose columns are named by role."""
 
-A chunk's rows are grouped into *pieces*, one for each episode id in it. Chunks meet only through
-their tables of pieces, so no pass needs more than one chunk's rows at a time.
-"""
-
+import contextlib
 import dataclasses
-import hashlib
-import uuid
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, Literal
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from jaxreturns._src.call.arrays import Refusal
-from jaxreturns.files import cells
-from jaxreturns.files.cells import pc
+from jaxreturns.files import cells, clocks, kept
+from jaxreturns.files.cells import BadCell, pc
+from jaxreturns.files.columns import FLAGS, STREAMS
+from jaxreturns.files.opening import Input
 from jaxreturns.files.readers import reading
-from jaxreturns.files.readers.source import Source
+from jaxreturns.files.readers.source import GROUP
+from jaxreturns.files.scratch import Scratch, Shelved
+
+Parsed = TypeVar("Parsed")
 
 CHUNK_ROWS = 1 << 19
-CHUNK_BYTES = 1 << 25
-CHUNK_PIECES = 1 << 17
+CHUNK_BYTES = 1 << 24
 
-TERMINATED, FLAGGED, START = 1, 2, 4
-"""The bits of the column "flags"."""
-
-EDGE = np.dtype([("present", "?"), ("flags", "u1"), ("value", "f8"), ("whole", "i8"), ("fraction", "f8")])
-"""What a row's neighbour needs to know of it."""
-
-CARRIED = ("returns", "advantages", "complete", "step", "total", "episode")
-PIECE = np.dtype(
-    [("key", "u8", 2), ("place", "i8"), ("length", "i8")]
-    + [(name, EDGE) for name in ("first", "last", "before", "after")]
-    + [(name, [("offset", "f8"), ("gain", "f8"), ("cut", "?"), ("incoming", "f8")]) for name in CARRIED]
-)
-"""A piece: its edge rows and their neighbours, and for each carried quantity its span and what reaches it."""
+TERMINATED, FLAGGED, START, CLOSED = 1, 2, 4, 8
+"""The bits of the column "flags". `CLOSED` says that a row with no reward came next, and was left out."""
 
 
 @dataclasses.dataclass(frozen=True)
-class File:
-    """A source, with its place among the inputs and its columns by role."""
+class Block:
+    """Consecutive steps on a shelf."""
 
-    number: int
-    source: Source
-    roles: dict[str, str]
-    kept: dict[str, str]
+    shelved: Shelved
+    rows: int
+    edges: pa.Table
+    """Its first and last row, which is all that its neighbours need of it."""
+    file: int | None
+    """The input that it is from. Sorted blocks say so row by row."""
 
-    @property
-    def episodes_by(self) -> Literal["group", "id", "flag"]:
-        return "group" if self.source.grouped else "id" if "episode" in self.roles else "flag"
+    @classmethod
+    def shelve(cls, table: pa.Table, scratch: Scratch, file: int | None = None) -> "Block":
+        return cls(scratch.shelve(table), len(table), table.take([0, len(table) - 1]), file)
 
 
 @dataclasses.dataclass(frozen=True)
 class Chunk:
-    """A handle on some rows in scratch."""
+    """A block in the input's order, with what was learnt while reading it."""
 
-    file: File
-    first_row: int
-    stem: Path
-    rows: int
-    pieces: int
-    types: dict[str, Any]
-    """The narrowest type of its ids and of each kept column."""
+    block: Block
+    first_source_row: int
+    source_rows: int
+    kept: Shelved | None
+    kept_types: dict[str, pa.DataType]
+    dismissed: set[str]
+    """Lookalikes whose values are no ids or flags after all."""
+    clock_in_seconds: bool
+    orders_differ: bool
+    """Whether its dates could be read in two ways."""
+    clock_problem: str | None
 
-    def load(self, part: Literal["rows", "labels"]) -> Any:
-        return pa.ipc.open_file(pa.memory_map(f"{self.stem}.{part}")).read_all()
-
-    def open_pieces(self) -> Any:
-        """Its pieces in order of key, mapped for reading and writing."""
-        return np.memmap(f"{self.stem}.pieces", PIECE, "r+")
+    def places(self) -> np.ndarray:
+        """Where each step stands among the rows that were read."""
+        closed = self.block.shelved.load()["flags"].to_numpy() & CLOSED != 0
+        return np.arange(len(closed)) + np.cumsum(closed) - closed
 
 
-def split(part: tuple[File, int], scratch: Path, chunk_rows: int) -> list[Chunk]:
-    file, row = part
+def split(part: tuple[Input, int], scratch: Scratch, chunk_rows: int) -> list[Chunk]:
+    one, row = part
     chunks = []
-    for table in _even_tables(file, row, chunk_rows):
-        chunks += _store(file, row, table, scratch)
-        row += table.num_rows
+    for table in _with_closing_rows(one, _even_tables(one, row, chunk_rows)):
+        chunks.append(_Parser(one, table, row).chunk(scratch))
+        row += len(table)
     return chunks
 
 
-def _even_tables(file: File, row: int, chunk_rows: int) -> Iterator[Any]:
+def _even_tables(one: Input, row: int, chunk_rows: int) -> Iterator[pa.Table]:
     """Tables of `chunk_rows` rows, or fewer if they are wide or a column changes type."""
-    names = list(dict.fromkeys([*file.roles.values(), *file.kept.values()]))
-    # How wide a kept column is cannot be known before it is read.
-    tables = file.source.read(names, row, min(chunk_rows, 1 << 12) if file.kept else chunk_rows)
+    names = [name for found in one.roles.values() for name in found] + [*one.lookalikes, *one.kept.values()]
+    tables = one.source.read(list(dict.fromkeys(names)), row, chunk_rows)
     held, rows, size = [], 0, 0
     while True:
-        with reading(file.source.path, row):
+        with reading(one.source.where, row):
             table = next(tables, None)
-        if rows and (table is None or size > CHUNK_BYTES or table.schema != held[0].schema):
+        if held and (table is None or table.schema != held[0].schema):
             yield pa.concat_tables(held)
             held, rows, size = [], 0, 0
         if table is None:
             return
-        row += table.num_rows
-        while table.num_rows:
-            head, table = table[: chunk_rows - rows], table[chunk_rows - rows :]
-            held, rows, size = [*held, head], rows + head.num_rows, size + head.nbytes
-            if rows == chunk_rows:
+        row += len(table)
+        bytes_a_row = max(1, table.nbytes / max(1, len(table)))
+        while len(table):
+            room = min(chunk_rows - rows, int((CHUNK_BYTES - size) / bytes_a_row) + 1)
+            held.append(table[:room])
+            rows, size, table = rows + len(held[-1]), size + len(held[-1]) * bytes_a_row, table[room:]
+            if rows == chunk_rows or size >= CHUNK_BYTES:
                 yield pa.concat_tables(held)
                 held, rows, size = [], 0, 0
 
 
-def _store(file: File, first_row: int, table: Any, scratch: Path) -> list[Chunk]:
-    parsed = {}
-    for role, name in file.roles.items():
+def _with_closing_rows(one: Input, tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    """Move the edges so that a row with no reward stays with the step before it."""
+    held = next(tables, None)
+    if held is None:
+        return
+    for table in tables:
+        reward = table[one.roles["reward"][0]][0]
+        if not reward.is_valid or (cells.is_text(reward.type) and not reward.as_buffer().to_pybytes().strip()):
+            with contextlib.suppress(pa.ArrowException):  # If the types clash, the row is refused where it is.
+                held, table = pa.concat_tables([held, table[:1]], promote_options="permissive"), table[1:]
+        if len(table):
+            yield held
+            held = table
+    yield held
+
+
+class _Parser:
+    """One table's cells, turned into the columns that the later passes work on."""
+
+    def __init__(self, one: Input, table: pa.Table, first_row: int) -> None:
+        self.input, self.roles, self.table, self.first_row = one, one.roles, table, first_row
+        self.places: np.ndarray | None = None
+        self.columns: dict[str, pa.Array | np.ndarray] = {}
+        self.clock_in_seconds = self.orders_differ = False
+
+    def chunk(self, scratch: Scratch) -> Chunk:
+        source_rows, closed = len(self.table), self._drop_closing_rows()
+        for role in ("reward", "value"):
+            if role in self.roles:
+                self.columns[role] = self._parse(self.roles[role][0], cells.numbers)
+        if "next_value" in self.roles:
+            self.columns["next_value"] = self._parse(self.roles["next_value"][0], _numbers_with_gaps)
+        self.columns["flags"] = self._flag_bits(closed)
+        self._add_ids()
+        self._add_step()
+        clock_problem = self._add_clock()
+        dismissed = {name for name in self.input.lookalikes if not self._add_lookalike(name)}
+
+        block = Block.shelve(pa.table(self.columns), scratch, self.input.number)
+        kept_columns = {name: self._kept(column) for name, column in self.input.kept.items()}
+        return Chunk(
+            block,
+            self.first_row,
+            source_rows,
+            scratch.shelve(pa.table({name: x for name, (x, _) in kept_columns.items()})) if kept_columns else None,
+            {name: kind for name, (_, kind) in kept_columns.items()},
+            dismissed,
+            self.clock_in_seconds,
+            self.orders_differ,
+            clock_problem,
+        )
+
+    def _drop_closing_rows(self) -> np.ndarray | None:
+        """Leave out rows with no reward that follow a step of their episode. Returns which steps they followed."""
+        if "episode" not in self.roles:
+            return None
+        rewards = self._parse(self.roles["reward"][0], lambda column, _: column)
+        if not rewards.null_count:
+            return None
+        missing, ids = np.asarray(rewards.is_null()), self._parse(self.roles["episode"][0], _ids)
+        closing = missing.copy()
+        closing[0] = False
+        closing[1:] &= ~missing[:-1] & np.asarray(pc.equal(ids[1:], ids[:-1]))
+        for role in ("terminated", "truncated", "done"):
+            for name in self.roles.get(role, ()):
+                closing &= ~self._parse(name, lambda column, commas: cells.flags(column, commas, False))
+        self.places = np.flatnonzero(~closing)
+        self.table = self.table.filter(~closing)
+        return np.append(closing[1:], False)[self.places]
+
+    def _flag_bits(self, closed: np.ndarray | None) -> np.ndarray:
+        never = np.zeros(len(self.table), bool)
+        is_set = dict.fromkeys(FLAGS, never)
+        for role in FLAGS:
+            inverted = role == "not_done"
+            if_missing = inverted if self.input.source.sparse else None
+            for name in self.roles.get(role, ()):
+                values = self._parse(name, lambda column, commas, x=if_missing: cells.flags(column, commas, x))
+                is_set[role] = is_set[role] | (values != inverted)
+        done, truncated = is_set["done"] | is_set["not_done"], is_set["truncated"]
+        terminated = is_set["terminated"] if "terminated" in self.roles else done & ~truncated
+        bits = {TERMINATED: terminated, FLAGGED: terminated | truncated | done, START: is_set["start"], CLOSED: closed}
+        return sum((x.view(np.uint8) * np.uint8(bit) for bit, x in bits.items() if x is not None), never.view(np.uint8))
+
+    def _add_ids(self) -> None:
+        if self.input.source.grouped:
+            self.columns["group"] = self._parse(GROUP, _ids)
+        if "episode" in self.roles:
+            self.columns["episode"] = self._parse(self.roles["episode"][0], _ids)
+        for role in STREAMS:
+            for place, name in enumerate(self.roles.get(role, ())):
+                # RLlib writes an empty agent_id where there is only one agent.
+                if self._parse(name, lambda column, _: column.null_count < len(column)):
+                    self.columns[f"{role} {place}"] = self._parse(name, _ids)
+
+    def _add_step(self) -> None:
+        for name in self.roles.get("step", ()):
+            cure = f" If it does not count steps, add --ignore-column {name}."
+            self.columns["step"] = self._parse(name, _counts, cure)
+
+    def _add_clock(self) -> str | None:
+        """Returns what is wrong with a clock that was not asked for, as that need not stop the run."""
+        for name in self.roles.get("dt", ()):
+            self.columns["dt"] = self._parse(name, clocks.durations)
+            self.clock_in_seconds = pa.types.is_duration(self.table[name].type)
+        for name in self.roles.get("time", ()):
+            try:
+                times = self._parse(name, clocks.times)
+            except Refusal as refusal:
+                if self.input.clock_is_guessed:
+                    return str(refusal)
+                raise
+            self.columns["fraction"], self.clock_in_seconds = times.fractions, times.in_seconds
+            readings = list(times.wholes.values())
+            self.orders_differ = len(readings) == 2 and not np.array_equal(*readings)
+            self.columns |= {"whole": readings[0]} if len(readings) == 2 and not self.orders_differ else times.wholes
+        return None
+
+    def _add_lookalike(self, name: str) -> bool:
+        """Whether its values are what its name suggests."""
         try:
-            parsed[role] = _parse(role, cells.tidy(table[name]), name in file.source.decimal_commas)
-        except cells.BadCell as bad:
-            raise Refusal(f"{file.source.locate(first_row + bad.row)}, column {name!r}: {bad.problem}.") from None
+            column = cells.tidy(self.table[name])
+            if self.input.lookalikes[name] != "id":
+                values = cells.flags(column, name in self.input.source.decimal_commas, if_missing=False)
+            elif pa.types.is_floating(column.type) and (np.nan_to_num(np.asarray(column)) % 1).any():
+                return False
+            else:
+                values = cells.ids(column.cast(pa.string()).fill_null("") if column.null_count else column)
+        except (BadCell, pa.ArrowException):
+            return False
+        self.columns[f"like {name}"] = values
+        return True
 
-    columns = {role: parsed[role] for role in ("reward", "value", "next_value", "dt") if role in parsed}
-    columns["flags"] = _flag_bits(parsed, table.num_rows)
-    if "time" in parsed:
-        columns["whole"], columns["fraction"] = parsed["time"]
-    ids = {role: parsed[role] for role in ("env", "episode") if role in parsed}
-    order, lengths, labels = _group(ids, table.num_rows)
-    if len(lengths) > CHUNK_PIECES:
-        half = table.num_rows // 2
-        return _store(file, first_row, table[:half], scratch) + _store(file, first_row + half, table[half:], scratch)
-    if order is not None:
-        columns = {name: x[order] for name, x in columns.items()} | {"order": order}
+    def _kept(self, name: str) -> tuple[pa.Array, pa.DataType]:
+        with self._naming(name):
+            column = cells.whole(self.table[name])
+            column = cells.utf8(column) if cells.is_text(column.type) else column
+            if self.input.source.typed:
+                return column, column.type
+            return column, kept.natural_type(column, name in self.input.source.decimal_commas)
 
-    pieces = np.zeros(len(lengths), PIECE)
-    pieces["place"], pieces["length"] = np.arange(len(lengths)), lengths
-    pieces["key"] = _keys(labels, file.number if file.source.grouped else -1, len(lengths))
-    stops = np.cumsum(lengths)
-    for edge, rows in (("first", stops - lengths), ("last", stops - 1)):
-        pieces[edge]["present"] = True
-        for name in columns.keys() & set(EDGE.names or ()):
-            pieces[edge][name] = columns[name][rows]
+    def _parse(self, name: str, parse: Callable[[pa.Array, bool], Parsed], cure: str = "") -> Parsed:
+        with self._naming(name, cure):
+            return parse(cells.tidy(self.table[name]), name in self.input.source.decimal_commas)
 
-    types = {"episode": cells.natural_type(labels["episode"], False) if "episode" in labels else pa.int64()}
-    for name, column in file.kept.items():
-        columns[f"kept {name}"] = table[column]
-        kind, commas = table[column].type, column in file.source.decimal_commas
-        types[f"kept {name}"] = kind if file.source.typed else cells.natural_type(table[column], commas)
-
-    # A task that runs twice must not write over the files of its other run.
-    stem = scratch / uuid.uuid4().hex
-    for part, data in (("rows", pa.table(columns)), ("labels", pa.table(labels))):
-        with pa.ipc.new_file(f"{stem}.{part}", data.schema) as writer:
-            writer.write_table(data.unify_dictionaries())
-    pieces.take(np.argsort(pieces["key"][:, 0])).tofile(f"{stem}.pieces")
-    return [Chunk(file, first_row, stem, table.num_rows, len(pieces), types)]
+    @contextlib.contextmanager
+    def _naming(self, name: str, cure: str = "") -> Iterator[None]:
+        try:
+            yield
+        except BadCell as bad:
+            row = bad.row if self.places is None else int(self.places[bad.row])
+            if bad.problem.endswith(repr(name)):
+                cure = " That is a second header: save each run as a file of its own."
+            where = self.input.source.locate(self.first_row + row)
+            raise Refusal(f"{where}, column {name!r}: {bad.problem}.{cure}") from None
+        except pa.ArrowException as error:
+            raise Refusal(f"{self.input.source.where}, column {name!r}: it cannot be used: {error}.{cure}") from None
 
 
-def _parse(role: str, column: Any, decimal_comma: bool) -> Any:
-    if role in ("episode", "env"):
-        cells.require_ids(column)
-        return column
-    if role == "time":
-        return cells.times(column, decimal_comma)
-    if role in ("terminated", "truncated", "done", "start"):
-        return cells.flags(column, decimal_comma)
-    values = cells.numbers(column, decimal_comma, may_be_missing=role == "next_value")
-    if role == "dt" and values.min() < 0:
-        raise cells.BadCell(int(np.argmax(values < 0)), "a step cannot take less than no time")
-    return values
+def _ids(column: pa.Array, _: bool) -> pa.Array:
+    return cells.ids(column)
 
 
-def _flag_bits(parsed: dict[str, Any], rows: int) -> np.ndarray:
-    never = np.zeros(rows, bool)
-    done, truncated = parsed.get("done", never), parsed.get("truncated", never)
-    terminated = parsed["terminated"] if "terminated" in parsed else done & ~truncated
-    bits = {TERMINATED: terminated, FLAGGED: terminated | truncated | done, START: parsed.get("start", never)}
-    return np.bitwise_or.reduce([flag.view(np.uint8) * np.uint8(bit) for bit, flag in bits.items()])
+def _numbers_with_gaps(column: pa.Array, decimal_comma: bool) -> np.ndarray:
+    return cells.numbers(column, decimal_comma, may_be_missing=True)
 
 
-def _group(ids: dict[str, Any], rows: int) -> tuple[np.ndarray | None, np.ndarray, dict[str, Any]]:
-    """The order that brings each id's rows together (`None` if they are), and the pieces' lengths and labels."""
-    changes = np.zeros(rows, bool)
-    changes[0] = True
-    for column in ids.values():
-        changes[1:] |= np.asarray(pc.not_equal(column[1:], column[:-1]))
-    runs = np.flatnonzero(changes)
-
-    # Text is slow, so only the distinct ids are turned into it.
-    codes, by_role = np.zeros(len(runs), np.int64), {}
-    for role, column in ids.items():
-        raw = column.take(runs).dictionary_encode()
-        text = cells.labels(raw.dictionary).dictionary_encode()
-        by_role[role] = text.dictionary, text.indices.to_numpy()[raw.indices.to_numpy()]
-        codes = codes * len(text.dictionary) + by_role[role][1]
-    if len(ids) > 1:
-        codes = pa.array(codes).dictionary_encode().indices.to_numpy()
-
-    count, lengths, order = int(codes.max()) + 1, np.diff(runs, append=rows), None
-    if count < len(runs):
-        # On narrow integers a stable sort is a radix sort.
-        by_row = np.repeat(codes.astype(np.min_scalar_type(count)), lengths)
-        order, lengths = np.argsort(by_row, kind="stable").astype(np.int32), np.bincount(by_row)
-    a_run_of = np.empty(count, np.int64)
-    a_run_of[codes] = np.arange(len(runs))
-    return order, lengths, {role: names.take(indices[a_run_of]) for role, (names, indices) in by_role.items()}
-
-
-def _keys(labels: dict[str, Any], scope: int, pieces: int) -> np.ndarray:
-    """128 bits of hash for each piece's ids, so that pieces can be matched without their text."""
-    names = pc.binary_join_element_wise(pa.repeat(str(scope), pieces), *labels.values(), "\0").cast(pa.binary())
-    digests = b"".join([hashlib.blake2s(name, digest_size=16).digest() for name in names.to_pylist()])
-    return np.frombuffer(digests, np.uint64).reshape(pieces, 2)
+def _counts(column: pa.Array, decimal_comma: bool) -> np.ndarray:
+    if pa.types.is_integer(column.type) and not column.null_count:
+        return column.to_numpy().astype(np.int64, copy=False)
+    return cells.numbers(column, decimal_comma)

@@ -1,68 +1,69 @@
-"""Joining the pieces of each episode across chunks."""
+"""What crosses a block's two edges. In episode order, nothing else joins one block to another."""
 
-import bisect
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxreturns._src.estimators.linear import linear_recurrence
-from jaxreturns.files.chunks import PIECE, Chunk
-from jaxreturns.files.padded import call_padded
-
-PIECES_AT_ONCE = 1 << 17
-
-_OPAQUE = np.dtype((np.void, PIECE.itemsize))  # NumPy copies plain bytes far faster than fields.
+from jaxreturns.files.episodes import Episodes
 
 
-def link(chunks: Sequence[Chunk], join: Callable[[np.ndarray, np.ndarray], None]) -> None:
-    """Let `join` fill in the pieces of ids that are in several chunks, sorted by id and then by chunk.
+class Head(NamedTuple):
+    """A result at a block's first row, as `offset + gain * incoming`, where `incoming` is the next block's."""
 
-    It is told which continue the one before. It sees one range of keys at a time, so memory does
-    not grow with the number of episodes.
-    """
-    ranges = math.ceil(sum(chunk.pieces for chunk in chunks) / PIECES_AT_ONCE)
-    for number in range(ranges):
-        bounds = [(edge << 64) // ranges for edge in (number, number + 1)]
-        found = [_keys_within(chunk, bounds) for chunk in chunks]
-        places, keys = np.concatenate([x for x, _ in found]), np.concatenate([x for _, x in found])
-        owners = np.repeat(np.arange(len(chunks)), [len(x) for x, _ in found])
-        order = np.lexsort(keys.T)
-        continues = np.append(False, (keys[order[1:]] == keys[order[:-1]]).all(axis=1))[: len(order)]
-        shared = continues | np.roll(continues, -1)
-        owners, places = owners[order[shared]], places[order[shared]]
-
-        by_owner = np.argsort(owners, kind="stable")
-        shares = [own for own in np.split(by_owner, np.flatnonzero(np.diff(owners[by_owner])) + 1) if len(own)]
-        pieces = np.empty(len(places), _OPAQUE)
-        for own in shares:
-            pieces[own] = chunks[int(owners[own[0]])].open_pieces().view(_OPAQUE)[places[own]]
-        if shares:
-            join(pieces.view(PIECE), continues[shared])
-        for own in shares:
-            chunks[int(owners[own[0]])].open_pieces().view(_OPAQUE)[places[own]] = pieces[own]
+    offset: float
+    gain: float
 
 
-def _keys_within(chunk: Chunk, bounds: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    keys = np.asarray(chunk.open_pieces())["key"]
-    places = np.arange(*(bisect.bisect_left(keys[:, 0], bound, key=int) for bound in bounds))
-    return places, keys[places]
+class Edges(NamedTuple):
+    """What a block hands to its neighbours."""
+
+    has_an_end: bool
+    head_is_complete: bool
+    heads: dict[str, Head]
+    tail_steps: int
+    tail_total: float
+    starts_a_stream: bool
+    episodes_in_last_stream: int
 
 
-def meet_neighbours(pieces: Any, continues: np.ndarray) -> None:
-    """Tell each piece of the row before its first and the row after its last."""
-    later = np.flatnonzero(continues)
-    pieces["before"][later], pieces["after"][later - 1] = pieces["last"][later - 1], pieces["first"][later]
+@dataclasses.dataclass
+class Link:
+    """What reaches a block from its neighbours."""
+
+    steps_before: int = 0
+    total_before: float = 0
+    episodes_before: int = 0
+    ends_complete: bool = False
+    """Of the episode that is still open at its last row."""
+    incoming: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
-def pass_values(pieces: Any, continues: np.ndarray) -> None:
-    """Solve the recurrence over the pieces' spans, to find what reaches each from its neighbour."""
-    later = np.flatnonzero(continues)
-    for reverse, names in ((True, ("returns", "advantages", "complete")), (False, ("step", "total", "episode"))):
-        sender, receiver = (later, later - 1) if reverse else (later - 1, later)
-        alone = ~(np.roll(continues, -1) if reverse else continues)
-        for name in names:
-            span = pieces[name]
-            operands = {"a": span["gain"], "b": span["offset"], "cut": span["cut"] | alone}
-            span["incoming"][receiver] = call_padded(linear_recurrence, operands, reverse=reverse)[sender]
+def edges_of(episodes: Episodes, heads: dict[str, Head]) -> Edges:
+    tail = 0 if episodes.ended[-1] else int(episodes.lengths[-1])
+    new_streams = np.flatnonzero(episodes.changes(episodes.signs.streams)[1:])
+    last_stream = new_streams[-1] + 1 if len(new_streams) else 0
+    return Edges(
+        has_an_end=bool(episodes.ended[0]),
+        head_is_complete=bool(episodes.complete[0]),
+        heads=heads,
+        tail_steps=tail,
+        tail_total=float(episodes["reward"][episodes.rows - tail :].sum(dtype=np.float64)),
+        starts_a_stream=bool(len(new_streams)),
+        episodes_in_last_stream=int(np.count_nonzero(episodes.ends[last_stream:])),
+    )
+
+
+def link(edges: Sequence[Edges]) -> list[Link]:
+    links = [Link() for _ in edges]
+    for earlier, reached, later in zip(edges, links, links[1:], strict=False):
+        later.steps_before = earlier.tail_steps + (0 if earlier.has_an_end else reached.steps_before)
+        later.total_before = earlier.tail_total + (0 if earlier.has_an_end else reached.total_before)
+        later.episodes_before = earlier.episodes_in_last_stream
+        later.episodes_before += 0 if earlier.starts_a_stream else reached.episodes_before
+    for later, reached, earlier in zip(edges[::-1], links[::-1], links[-2::-1], strict=False):
+        earlier.ends_complete = later.head_is_complete if later.has_an_end else reached.ends_complete
+        for name, head in later.heads.items():
+            earlier.incoming[name] = head.offset + head.gain * reached.incoming.get(name, 0)
+    return links

@@ -1,56 +1,102 @@
-"""Opening a set of files as one store of steps."""
+"""From inputs to known episodes: all that `annotate` and `inspect` share."""
 
+import bisect
+import collections
 import functools
 import itertools
 from collections.abc import Sequence
-from pathlib import Path
+from typing import NamedTuple, get_args
 
-from jaxreturns._src.call.arrays import Refusal
-from jaxreturns.files import links
-from jaxreturns.files.chunks import Chunk, File, split
-from jaxreturns.files.columns import Wanted, recognise
+from jaxreturns._src.call.arrays import Refusal, require_choice
+from jaxreturns.files import links, ordering
+from jaxreturns.files.chunks import split
+from jaxreturns.files.clocks import TimeUnit
+from jaxreturns.files.columns import Wanted
 from jaxreturns.files.engine import Engine
-from jaxreturns.files.readers import reader_for, reading
-from jaxreturns.files.readers.source import GROUP
+from jaxreturns.files.episodes import Episodes, Placed, place
+from jaxreturns.files.evidence import Evidence, Witness
+from jaxreturns.files.opening import Input
+from jaxreturns.files.scratch import Scratch
+from jaxreturns.files.signs import Files, find_signs
+from jaxreturns.files.solving import Solver
+from jaxreturns.files.verdict import Judge
+
+MOST_CHUNK_ROWS = 1 << 24
 
 
-def look_at(paths: Sequence[Path], wanted: Wanted, engine: Engine) -> list[File]:
-    """Read every header, so that a wrong file is refused before any long work."""
-    files = list(engine.map("Opening", functools.partial(_look, wanted=wanted), list(enumerate(paths)), 64))
-    for file in files:
-        if differences := _meaning(file) ^ _meaning(files[0]):
-            raise Refusal(
-                f"{file.source.path} and {files[0].source.path} are laid out differently: only one of them has "
-                f"{' and '.join(sorted(differences))}. Give them one at a time."
-            )
-    return files
+class Settings(NamedTuple):
+    wanted: Wanted
+    files: Files | None
+    time_unit: TimeUnit | None
+    chunk_rows: int
+
+    def checked(self) -> "Settings":
+        if self.files is not None:
+            require_choice("--files", self.files, get_args(Files))
+        if self.time_unit is not None:
+            require_choice("--time-unit", self.time_unit, get_args(TimeUnit))
+        if not 1 <= self.chunk_rows <= MOST_CHUNK_ROWS:
+            raise Refusal(f"--chunk-rows is {self.chunk_rows} but must be from 1 to {MOST_CHUNK_ROWS}.")
+        return self
 
 
-def load(files: Sequence[File], scratch: Path, chunk_rows: int, engine: Engine) -> list[Chunk]:
-    """Check every row and write it to scratch, as chunks whose pieces know their neighbours."""
-    if not 1 <= chunk_rows <= 1 << 24:
-        raise Refusal(f"--chunk-rows is {chunk_rows} but must be from 1 to {1 << 24}.")
-    parts = [(file, first_row) for file in files for first_row in file.source.parts()]
-    task = functools.partial(split, scratch=scratch, chunk_rows=chunk_rows)
-    chunks = list(itertools.chain.from_iterable(engine.map("Reading", task, parts, 4)))
-    if not chunks:
-        raise Refusal(f"{files[0].source.path}: there are columns but no steps.")
-    links.link(chunks, links.meet_neighbours)
-    return chunks
+class Store:
+    """Steps that are checked, in episode order and linked. Making one raises a refusal if the episodes are in doubt."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Input],
+        settings: Settings,
+        scratch: Scratch,
+        engine: Engine,
+        solver: Solver | None = None,
+    ) -> None:
+        self.inputs = inputs
+        parts = [(one, first_row) for one in inputs for first_row in one.source.parts()]
+        read = functools.partial(split, scratch=scratch, chunk_rows=settings.chunk_rows)
+        self.chunks = list(itertools.chain.from_iterable(engine.map("Reading", read, parts, 4)))
+        if not self.chunks:
+            raise Refusal(f"{inputs[0].source.where}: there are columns but no steps.")
+        self.steps = sum(chunk.block.rows for chunk in self.chunks)
+
+        self.signs = find_signs(inputs, self.chunks, settings.files, settings.time_unit)
+        self.in_input_order = place([chunk.block for chunk in self.chunks], self.signs)
+        self.blocks = ordering.into_episode_order(self.in_input_order, scratch, settings.chunk_rows, engine)
+
+        self.evidence, edges = Evidence(), []
+        for evidence, edge in engine.map("Finding episodes", functools.partial(_survey, solver=solver), self.blocks):
+            self.evidence.add(evidence)
+            edges.append(edge)
+        self.links = links.link(edges)
+        self.judge = Judge(self.evidence, self.signs, inputs, self.steps, self._locate)
+        self.judge.require_known_episodes(step_is_named="step" in settings.wanted.named)
+
+    @property
+    def was_sorted(self) -> bool:
+        return self.blocks is not self.in_input_order
+
+    @property
+    def episodes(self) -> int:
+        return self.evidence.counts["episodes"]
+
+    def skipped_rows(self) -> dict[str, int]:
+        """The rows that were read but are no steps, by reason."""
+        reasons = collections.Counter(
+            {
+                "a final state with no reward": self.evidence.counts["closed"],
+                "Minari's padding": sum(one.source.padding_rows for one in self.inputs),
+            }
+        )
+        return dict(+reasons)
+
+    def _locate(self, row: int, further: int) -> tuple[Input, str]:
+        number = bisect.bisect_right(self.in_input_order, row, key=lambda placed: placed.first_row) - 1
+        chunk = self.chunks[number]
+        one, place_in_chunk = self.inputs[chunk.block.file or 0], row - self.in_input_order[number].first_row
+        return one, one.source.locate(chunk.first_source_row + int(chunk.places()[place_in_chunk]) + further)
 
 
-def _look(numbered: tuple[int, Path], wanted: Wanted) -> File:
-    number, path = numbered
-    with reading(path):
-        source = reader_for(path)(path, wanted)
-    roles, kept = recognise(source.names, wanted, str(path))
-    if source.grouped:
-        roles["episode"] = GROUP
-    if "env" in roles and "episode" not in roles:
-        kept.setdefault(roles["env"], roles["env"])  # Episodes are then counted in each environment.
-    return File(number, source, roles, kept)
-
-
-def _meaning(file: File) -> set[str]:
-    columns = {f"a column for {role}" for role in file.roles if role in ("episode", "env", "value", "start", "time")}
-    return columns | ({"episodes in groups"} if file.source.grouped else set())
+def _survey(placed: Placed, solver: Solver | None) -> tuple[Evidence, links.Edges]:
+    episodes = Episodes(placed)
+    evidence = Witness(episodes, solver.rate if solver else None).evidence
+    return evidence, links.edges_of(episodes, solver.heads(episodes) if solver else {})

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.core import Tracer
 
 from jaxreturns._src.call import arrays
 from jaxreturns._src.call.arrays import Refusal, names_refusals
@@ -155,57 +154,9 @@ def geometric_return(reward: Data, gamma: Data) -> Any:
     return arrays.as_array("reward", reward) / (1 - _checked("gamma", gamma, "in [0, 1)"))
 
 
-@names_refusals
-def intervals(timestamps: Any, *, ends: Data | None = None, time_axis: int | None = None) -> np.ndarray:
-    """How long each step took, from when each began. It runs on the host, in float64.
-
-    Epoch seconds in float32 are two minutes apart, so take the gaps before the data reaches JAX.
-
-    Args:
-        timestamps: floats, integers or `datetime64`, whose gaps come in seconds.
-        ends: rows that end an episode. These, and the last row, take the nearest gap before them,
-            or the first gap if there is none before.
-        time_axis: required above rank 1.
-
-    >>> intervals([0, 1, 3, 100, 104], ends=[0, 0, 1, 0, 0])
-    array([1., 2., 2., 4., 4.])
-    """
-    if isinstance(timestamps, Tracer):
-        raise Refusal("timestamps is traced, and so already rounded. Call intervals outside jit, and pass dt in.")
-    times = np.asarray(timestamps)
-    axis = arrays.find_time_axis("timestamps", times.shape, time_axis)
-    ended = arrays.as_flags("ends", False if ends is None else ends)
-    arrays.require_fit("ends", ended, "timestamps", times.shape)
-    if times.size == 0:
-        return np.zeros(times.shape)
-
-    gaps = np.diff(np.moveaxis(_subtractable(times), axis, -1))
-    gaps = gaps / np.timedelta64(1, "s") if gaps.dtype.kind == "m" else gaps.astype(np.float64)
-    measured = np.moveaxis(np.broadcast_to(ended, times.shape), axis, -1)[..., :-1] == 0
-    if not measured.any(axis=-1).all():
-        raise Refusal("timestamps has a trajectory in which every row is an end, so no gap is known. Pass dt yourself.")
-    backwards = np.argwhere(measured & (gaps < 0))
-    if len(backwards):
-        raise Refusal(
-            f"timestamps run backwards after row {backwards[0][-1]}. If an episode ends there, write ends=..."
-        )
-
-    first = measured.argmax(axis=-1)[..., None]
-    source = np.maximum.accumulate(np.where(measured, np.arange(gaps.shape[-1]), first), axis=-1)
-    source = np.concatenate([source, source[..., -1:]], axis=-1)
-    return np.moveaxis(np.take_along_axis(gaps, source, axis=-1), -1, axis)
-
-
 def require_durations(dt: Any, kept: Any = None) -> None:
     cure = "must be finite and 0 or more. From timestamps, write intervals(timestamps, ends=...)"
     arrays.require_values("dt", dt, (dt >= 0) & (dt < math.inf), cure, kept)
-
-
-def _subtractable(times: np.ndarray) -> np.ndarray:
-    if times.dtype.kind in "Mm":
-        return times
-    arrays.require_real("timestamps", times)
-    return times.astype(np.int64 if times.dtype.kind in "iu" else np.float64)
 
 
 _RANGES = {

@@ -1,7 +1,6 @@
 """A reader for each format, chosen by the file's extension."""
 
 import contextlib
-import csv
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -11,12 +10,13 @@ import pyarrow as pa
 
 from jaxreturns._src.call.arrays import Refusal
 from jaxreturns.files.readers.columnar import Arrow, Parquet
+from jaxreturns.files.readers.delimited import Csv
+from jaxreturns.files.readers.json_lines import JsonLines
 from jaxreturns.files.readers.named_arrays import Hdf5, Npz
-from jaxreturns.files.readers.source import Source
-from jaxreturns.files.readers.text import Csv, JsonLines
+from jaxreturns.files.readers.source import FileSource
 
 _TEXT = {".csv": Csv, ".tsv": Csv, ".jsonl": JsonLines, ".ndjson": JsonLines, ".json": JsonLines}
-READERS: dict[str, type[Source]] = {
+READERS: dict[str, type[FileSource]] = {
     **_TEXT,
     **{f"{extension}.gz": reader for extension, reader in _TEXT.items()},
     **{".parquet": Parquet, ".pq": Parquet, ".arrow": Arrow, ".feather": Arrow},
@@ -24,7 +24,7 @@ READERS: dict[str, type[Source]] = {
 }
 
 
-def reader_for(path: Path) -> type[Source]:
+def reader_for(path: Path) -> type[FileSource]:
     for extension, reader in READERS.items():
         if path.name.lower().endswith(extension):
             return reader
@@ -32,12 +32,12 @@ def reader_for(path: Path) -> type[Source]:
 
 
 @contextlib.contextmanager
-def reading(path: Path, rows_read: int = 0) -> Iterator[None]:
+def reading(where: str, rows_read: int = 0) -> Iterator[None]:
     """Turn a library's complaint about a file into a refusal that names it."""
     try:
         yield
     except Refusal:
         raise
-    except (OSError, ValueError, EOFError, pa.ArrowException, zipfile.BadZipFile, zlib.error, csv.Error) as error:
+    except (OSError, ValueError, EOFError, pa.ArrowException, zipfile.BadZipFile, zlib.error) as error:
         after = f" after row {rows_read}" if rows_read else ""
-        raise Refusal(f"{path}: it cannot be read{after}, and may be cut off or damaged: {error}") from None
+        raise Refusal(f"{where}: it cannot be read{after}, and may be cut off or damaged: {error}") from None

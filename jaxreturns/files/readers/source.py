@@ -3,9 +3,7 @@
 import abc
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from jaxreturns.files.columns import Wanted
@@ -13,29 +11,33 @@ from jaxreturns.files.columns import Wanted
 GROUP = "(group)"
 """The column of episode ids that a reader adds where the file is laid out by episode."""
 
+BATCH_BYTES = 1 << 23
+"""About how much a reader hands over at once."""
+
 
 class Source(abc.ABC):
-    """One file, of which only the header has been read. It holds nothing open, so it can go to a worker."""
+    """Steps of which only the columns' names are known so far. It holds nothing open, so it can go to a worker."""
 
     layout: str
     names: list[str]
     grouped = False
-    """Each group is one episode, whatever its flags say."""
+    """Whether it adds the column `GROUP`."""
     typed = True
     """False if every cell is text."""
+    sparse = False
+    """Whether a flag may be left out where it is not set."""
+    padding_rows = 0
+    """Rows that the format itself says are no steps."""
     decimal_commas: frozenset[str] = frozenset()
     """The columns in which 1,5 is a number and 1.500 is not."""
 
-    def __init__(self, path: Path, wanted: Wanted) -> None:
-        self.path = path
-        self.look(wanted)
+    def __init__(self, where: str) -> None:
+        self.where = where
+        self.unfit: dict[str, str] = {}
+        """What it holds that cannot be read as a column of steps, each with the reason."""
 
     @abc.abstractmethod
-    def look(self, wanted: Wanted) -> None:
-        """Find the layout and the columns' names."""
-
-    @abc.abstractmethod
-    def read(self, names: Sequence[str], first_row: int, rows: int) -> Iterator[Any]:
+    def read(self, names: Sequence[str], first_row: int, rows: int) -> Iterator[pa.Table]:
         """Tables of the named columns, of about `rows` rows or fewer, for the part that starts at `first_row`."""
 
     def parts(self) -> list[int]:
@@ -43,14 +45,22 @@ class Source(abc.ABC):
         return [0]
 
     def locate(self, row: int) -> str:
-        return f"{self.path}, row {row + 1}"
+        return f"{self.where}, row {row + 1}"
 
 
-def from_numpy(values: np.ndarray) -> Any:
-    """An Arrow array with a row for each entry of the first axis."""
-    if values.dtype.kind in "SO":
-        return pa.array(values.tolist()).cast(pa.string())
-    values = values.astype(values.dtype.newbyteorder("="), copy=False)
-    if values.ndim == 1:
-        return pa.array(values)
-    return pa.FixedSizeListArray.from_arrays(from_numpy(values.reshape(-1, *values.shape[2:])), values.shape[1])
+class FileSource(Source):
+    def __init__(self, path: Path, wanted: Wanted) -> None:
+        super().__init__(str(path))
+        self.path = path
+        self.look(wanted)
+
+    @abc.abstractmethod
+    def look(self, wanted: Wanted) -> None:
+        """Find the layout and the columns' names."""
+
+    def open_bytes(self) -> pa.NativeFile:
+        return pa.input_stream(self.path, compression="gzip" if self.path.suffix.lower() == ".gz" else None)
+
+
+def rows_at_once(rows: int, bytes_a_row: float) -> int:
+    return max(1, min(rows, int(BATCH_BYTES / max(bytes_a_row, 1))))

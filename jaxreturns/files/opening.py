@@ -1,0 +1,134 @@
+"""Opening the inputs: each one's columns by role, checked against the others before any long work."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TypeGuard
+
+from jaxreturns._src.call.arrays import Refusal
+from jaxreturns.files import columns
+from jaxreturns.files.columns import FLAGS, USUAL_NAMES, Likeness, Roles, Wanted
+from jaxreturns.files.engine import Engine
+from jaxreturns.files.paths import Listing, PathLike, expand
+from jaxreturns.files.readers import READERS, reader_for, reading
+from jaxreturns.files.readers.source import FileSource, Source
+
+RESULT_COLUMNS = ["episode", "step", "reward", "returns", "complete"]
+"""What every output starts with, and so how one is known."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """A source, with its place among the others and what its columns are for."""
+
+    number: int
+    source: Source
+    roles: Roles
+    lookalikes: dict[str, Likeness]
+    kept: dict[str, str]
+    """For each column of the output, the source's."""
+    clock_is_guessed: bool
+
+    @property
+    def has_ids(self) -> bool:
+        return self.source.grouped or "episode" in self.roles
+
+    def has_any(self, roles: Sequence[str]) -> bool:
+        return any(role in self.roles for role in roles)
+
+
+def are_paths(inputs: object) -> TypeGuard[PathLike | Sequence[PathLike]]:
+    return isinstance(inputs, str | os.PathLike | Sequence | Iterator)
+
+
+def no_cluster(cluster: str | None) -> None:
+    if cluster is not None:
+        raise Refusal("a data frame is worked on where it is. Leave out cluster=, or save the frame as Parquet.")
+
+
+def open_sources(
+    inputs: object, wanted: Wanted, cluster: str | None, engine: Engine
+) -> tuple[Sequence[Source], dict[str, str]]:
+    """The files or the frame, and what was passed over on the way."""
+    if are_paths(inputs):
+        listing = expand(inputs, READERS)
+        return _open_files(listing, wanted, engine), listing.passed_over
+    from jaxreturns.files.frames import Frame
+
+    no_cluster(cluster)
+    return [Frame(inputs)], {}
+
+
+def paths_of(sources: Sequence[Source]) -> list[Path]:
+    return [source.path for source in sources if isinstance(source, FileSource)]
+
+
+def _open_files(listing: Listing, wanted: Wanted, engine: Engine) -> list[FileSource]:
+    """The listed files, less the outputs of earlier runs that lie among them."""
+    sources = list(engine.map("Opening", functools.partial(_open, wanted=wanted), listing.paths, 64))
+    outputs = [source for source in sources if source.names[: len(RESULT_COLUMNS)] == RESULT_COLUMNS]
+    if len(outputs) == len(sources):
+        return sources
+    for source in outputs:
+        if source.path in listing.named:
+            raise Refusal(f"{source.path}: it is an output of annotate, so its steps may count twice. Leave it out.")
+        listing.passed_over[str(source.path)] = "an output of annotate"
+    return [source for source in sources if str(source.path) not in listing.passed_over]
+
+
+def describe(sources: Sequence[Source], wanted: Wanted, results: Sequence[str] = ()) -> list[Input]:
+    """Give the columns their roles. `results` are the names that a kept column cannot have."""
+    inputs = [_describe(number, source, wanted, results) for number, source in enumerate(sources)]
+    first = inputs[0].source
+    for role in FLAGS:
+        for name in wanted.named.get(role, ()):
+            if not any(columns.matching(name, source.names) for source in sources):
+                raise columns.no_such_column(role, name, first.names, first.where)
+    for other in inputs:
+        if differences := _signs(other) ^ _signs(inputs[0]):
+            raise Refusal(
+                f"{other.source.where} and {first.where} are laid out differently: only one of them has "
+                f"{' and '.join(sorted(differences))}. Give them one at a time."
+            )
+    return inputs
+
+
+def _open(path: Path, wanted: Wanted) -> FileSource:
+    with reading(str(path)):
+        return reader_for(path)(path, wanted)
+
+
+def _describe(number: int, source: Source, wanted: Wanted, results: Sequence[str]) -> Input:
+    unfit = list(source.unfit)
+    needed = [name for role in USUAL_NAMES if role not in ("step", "time") for name in wanted.candidates(role, unfit)]
+    asked_for = [*wanted.keep, *wanted.named.get("step", ()), *wanted.named.get("time", ())]
+    needed += [found for name in asked_for for found in columns.matching(name, unfit)]
+    for name in needed:
+        if not name.startswith("/"):  # Those lie outside an HDF5 file's episodes.
+            raise Refusal(f"{source.where}, column {name!r}: {source.unfit[name]}.")
+
+    roles = columns.recognise(source.names, wanted, source.where)
+    has_ids = source.grouped or "episode" in roles
+    kept = {name: columns.column_to_keep(name, source.names, source.where) for name in wanted.keep}
+    if wanted.keep_all:
+        also = [name for name in source.names if name]
+    else:
+        # Without these, the output would not tell its episodes apart.
+        also = [*roles.get("agent", ()), *(() if has_ids else roles.get("env", ()))]
+    for name in also if results else ():
+        is_a_result = name in ("reward", "episode") and [name] == roles.get(name)
+        if not is_a_result and name not in kept.values():
+            columns.column_to_keep(name, source.names, source.where)
+            kept[f"input_{name}" if name in results else name] = name
+    lookalikes = columns.lookalikes(source.names, roles, wanted, has_ids)
+    return Input(number, source, roles, lookalikes, kept, "time" not in wanted.named)
+
+
+def _signs(one: Input) -> set[str]:
+    """What must be in every file or in none."""
+    signs = {f"a column for {role}" for role in ("episode", "env", "agent", "step", "value") if role in one.roles}
+    if one.source.grouped:
+        signs.add("episodes in groups")
+    return signs
