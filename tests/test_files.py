@@ -114,7 +114,7 @@ def test_results_do_not_depend_on_chunks_files_or_workers(
 def test_inspect_counts_across_chunks(tmp_path):
     log = random_log(0)
     write_split(log, tmp_path, [20])
-    found, episodes = files.inspect(tmp_path, chunk_rows=7, plot=tmp_path / "plot.png"), by_hand(log, 1, 1)[1]
+    found, episodes = files.inspect(tmp_path, chunk_rows=7, files="joined", plot=tmp_path / "plot.png"), by_hand(log, 1, 1)[1]
     assert (found.files, found.steps, found.episodes) == (2, 60, len(episodes))
     np.testing.assert_allclose(np.sort(found.totals.sample), sorted(log["reward"][own].sum() for own in episodes))
     assert (found.lengths.low, found.lengths.high) == (min(map(len, episodes)), max(map(len, episodes)))
@@ -154,7 +154,7 @@ ENDS = np.array([False, False, True, False, True])
 def write_groups(path, parent, prefix, flag, runs):
     with h5py.File(path, "w") as file:
         file[f"{parent}{prefix}10/rewards"], file[f"{parent}{prefix}10/{flag}"] = REWARDS[3:], [runs, True]
-        file[f"{parent}{prefix}9/rewards"], file[f"{parent}{prefix}9/{flag}"] = REWARDS[:3], [runs, False, True]
+        file[f"{parent}{prefix}9/rewards"], file[f"{parent}{prefix}9/{flag}"] = REWARDS[:3], [False, runs, True]
 
 
 def write_d4rl(path):
@@ -358,6 +358,6 @@ def test_a_cluster_that_loses_a_worker(tmp_path):
 
         killer = threading.Thread(target=kill_once_work_has_begun)
         killer.start()
-        assert_annotates_as_by_hand(log, tmp_path, cluster=cluster.scheduler_address)
+        assert_annotates_as_by_hand(log, tmp_path, cluster=cluster.scheduler_address, files="joined", chunk_rows=50)
         killer.join()
     assert killed == [True]

@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 
 from jaxreturns._src.call.arrays import Refusal
-from jaxreturns.files import cells, kept, ordering
+from jaxreturns.files import cells, kept, sorting
 from jaxreturns.files.chunks import Chunk
 from jaxreturns.files.engine import Engine
 from jaxreturns.files.episodes import Episodes, Placed
 from jaxreturns.files.links import Link
-from jaxreturns.files.ordering import Share
 from jaxreturns.files.scratch import Scratch, Shelved
 from jaxreturns.files.solving import LoneSteps, Solver
+from jaxreturns.files.sorting import Share
 from jaxreturns.files.store import Store
 
 
@@ -50,16 +50,15 @@ class Results:
         store, solver = self.store, self.solver
         has_lone_steps = solver.rate is not None and store.evidence.counts["lone steps"] > 0
         lone_steps = LoneSteps(solver, store.evidence.first_gap[1])
-        dealt = None
-        if store.was_sorted:
-            starts = np.array([placed.first_row for placed in store.in_input_order])
-            task = functools.partial(_solve_sorted, solver, has_lone_steps, starts, scratch)
-            dealt = ordering.Dealt(list(engine.map("Solving", task, list(zip(store.blocks, store.links, strict=True)))))
+        solved = []
+        if store.sorted:
+            task = functools.partial(_solve_sorted, solver, has_lone_steps, scratch)
+            solved = list(engine.map("Solving", task, list(zip(store.blocks, store.links, strict=True))))
 
         def piece(number: int) -> Piece:
             chunk = store.chunks[number]
             source = store.inputs[chunk.block.file or 0].source
-            results = store.links[number] if dealt is None else dealt.shares(number)
+            results = store.sorted.shares(number, solved) if store.sorted else store.links[number]
             return Piece(
                 chunk, store.in_input_order[number], source.where, self.writes_text and not source.typed, results
             )
@@ -83,13 +82,10 @@ class Results:
         return pa.concat_tables(spread)
 
 
-def _solve_sorted(
-    solver: Solver, has_lone_steps: bool, chunk_starts: np.ndarray, scratch: Scratch, block: tuple[Placed, Link]
-) -> tuple[Shelved, np.ndarray, np.ndarray]:
+def _solve_sorted(solver: Solver, has_lone_steps: bool, scratch: Scratch, block: tuple[Placed, Link]) -> Shelved:
     placed, link = block
     episodes = Episodes(placed)
-    results = solver.solve(episodes, link, has_lone_steps).append_column("row", episodes.table["row"])
-    return ordering.deal(results, chunk_starts, scratch)
+    return scratch.shelve(sorting.in_order_of_arrival(solver.solve(episodes, link, has_lone_steps), episodes.table))
 
 
 def _assemble(
@@ -99,7 +95,7 @@ def _assemble(
         episodes = Episodes(piece.placed)
         steps, results = episodes.table, solver.solve(episodes, piece.results, has_lone_steps)
     else:
-        steps, results = piece.placed.load(), ordering.gather(piece.results, piece.placed.first_row)
+        steps, results = piece.placed.load(), sorting.in_input_order(piece.results, piece.placed.first_row)
     results = results.append_column("reward", steps["reward"].cast(pa.float64()))
     for name in piece.placed.signs.ids[-1:]:
         results = results.append_column("episode", steps[name])

@@ -19,7 +19,8 @@ class Shelved:
 
     def load(self) -> pa.Table:
         if isinstance(self.place, Path):
-            return pa.ipc.open_stream(pa.memory_map(str(self.place))).read_all()
+            with pa.memory_map(str(self.place)) as file:  # The table keeps the map alive, without an open file.
+                return pa.ipc.open_stream(file).read_all()
         return self.place
 
     def discard(self) -> None:

@@ -61,7 +61,8 @@ class Store:
 
         self.signs = find_signs(inputs, self.chunks, settings.files, settings.time_unit)
         self.in_input_order = place([chunk.block for chunk in self.chunks], self.signs)
-        self.blocks = ordering.into_episode_order(self.in_input_order, scratch, settings.chunk_rows, engine)
+        self.sorted = ordering.into_episode_order(self.in_input_order, scratch, settings.chunk_rows, engine)
+        self.blocks = self.in_input_order if self.sorted is None else self.sorted.blocks
 
         self.evidence, edges = Evidence(), []
         for evidence, edge in engine.map("Finding episodes", functools.partial(_survey, solver=solver), self.blocks):
@@ -70,10 +71,6 @@ class Store:
         self.links = links.link(edges)
         self.judge = Judge(self.evidence, self.signs, inputs, self.steps, self._locate)
         self.judge.require_known_episodes(step_is_named="step" in settings.wanted.named)
-
-    @property
-    def was_sorted(self) -> bool:
-        return self.blocks is not self.in_input_order
 
     @property
     def episodes(self) -> int:
