@@ -9,6 +9,7 @@ import time
 
 import numpy as np
 import pytest
+from stores import STORES
 
 from jaxreturns import cli
 from jaxreturns.bench import cases, race
@@ -83,6 +84,47 @@ def annotate(run, tmp_path):
     return annotate
 
 
+@pytest.mark.parametrize("name", STORES)
+def test_worked_stores(run, tmp_path, name):
+    parquet, store, output = pytest.importorskip("pyarrow.parquet"), STORES[name], tmp_path / "out.parquet"
+    for file, text in store.files.items():
+        (tmp_path / file).write_text(text)
+    printed = run("annotate", tmp_path, "-o", output, *store.options.split())
+    if output.exists():
+        assert parquet.read_table(output)["returns"].to_pylist() == pytest.approx(store.returns)
+    else:
+        assert store.or_refusal_naming in printed.replace(str(tmp_path), "")
+
+
+def test_annotate_says_what_it_left_out(run, tmp_path):
+    pytest.importorskip("jaxreturns.files", exc_type=ImportError)
+    (tmp_path / "a.csv").write_text("episode,seed,reward\n0,1,1\n0,2,1\n0,2,\n")
+    (tmp_path / "b.csv.bz2").touch()
+    printed = run("annotate", tmp_path, "-o", tmp_path / "out.csv", "--gamma", 1, "--ignore-column", "seed")
+    assert "a final state with no reward: 1" in printed
+    assert "b.csv.bz2 (not a rollout format)" in printed
+
+
+def test_real_lerobot(annotate, real_data):
+    got = annotate(real_data / "lerobot_pusht.arrow", "--gamma", 0.99)
+    assert got["step"].tolist() == list(range(161))
+    assert (got["reward"].sum(), got["returns"][0]) == pytest.approx((22.739466, 7.721919), abs=2e-6)
+
+
+def test_real_imitation(annotate, real_data):
+    got = annotate(real_data / "imitation_pendulum.npz", "--gamma", 1, "--keep-all")
+    with np.load(real_data / "imitation_pendulum.npz") as arrays:
+        np.testing.assert_allclose(got["returns"][got["step"] == 0], arrays["rews"].reshape(56, 200).sum(axis=1))
+        np.testing.assert_array_equal(np.stack(got["obs"]), arrays["obs"].reshape(56, 201, 3)[:, :-1].reshape(-1, 3))
+
+
+def test_real_coach(annotate, real_data):
+    got = annotate(real_data / "coach_acrobot.csv.gz", "--gamma", 1)
+    steps = pytest.importorskip("pandas").read_csv(real_data / "coach_acrobot.csv.gz").dropna(subset="reward")
+    assert got["step"].tolist() == steps["transition_number"].tolist()
+    assert got["returns"][got["step"] == 0].tolist() == steps.groupby("episode_id")["reward"].sum().tolist()
+
+
 def test_real_rllib(annotate, run, real_data):
     path = real_data / "cartpole.json.gz"
     with gzip.open(path) as file:
@@ -123,7 +165,7 @@ def overwriting(tmp_path):
     assert (tmp_path / "out.jsonl").read_text() == "old"
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_a_kill_while_writing_leaves_the_old_output(overwriting, tmp_path, how):
     with subprocess.Popen(overwriting) as process:
         while process.poll() is None and not any(tmp_path.glob(".jaxreturns-*/draft*")):

@@ -114,7 +114,10 @@ def test_results_do_not_depend_on_chunks_files_or_workers(
 def test_inspect_counts_across_chunks(tmp_path):
     log = random_log(0)
     write_split(log, tmp_path, [20])
-    found, episodes = files.inspect(tmp_path, chunk_rows=7, files="joined", plot=tmp_path / "plot.png"), by_hand(log, 1, 1)[1]
+    found, episodes = (
+        files.inspect(tmp_path, chunk_rows=7, files="joined", plot=tmp_path / "plot.png"),
+        by_hand(log, 1, 1)[1],
+    )
     assert (found.files, found.steps, found.episodes) == (2, 60, len(episodes))
     np.testing.assert_allclose(np.sort(found.totals.sample), sorted(log["reward"][own].sum() for own in episodes))
     assert (found.lengths.low, found.lengths.high) == (min(map(len, episodes)), max(map(len, episodes)))

@@ -1,6 +1,5 @@
 """Writing each step's return and advantage beside it."""
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -136,9 +135,7 @@ def _annotate_frame(native: object, settings: Settings, solver: Solver, run: eng
     for name in solver.columns.keys() - {"episode", "step", "reward"}:
         if name in frame.names:
             raise Refusal(f"the frame already has a column {name!r}. Rename or drop it.")
-    # The frame keeps its own columns, so none is carried through.
-    wanted = dataclasses.replace(settings.wanted, keep=(), keep_all=False)
-    store = _checked_store(opening.describe([frame], wanted), settings, solver, scratch, run)
+    store = _checked_store(opening.describe([frame], settings.wanted), settings, solver, scratch, run)
     results = Results(store, solver, writes_text=False)
     return frame.with_results(results.for_every_row(results.tables(scratch, run)))
 

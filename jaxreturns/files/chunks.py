@@ -211,7 +211,7 @@ class _Parser:
                 raise
             self.columns["fraction"], self.clock_in_seconds = times.fractions, times.in_seconds
             readings = list(times.wholes.values())
-            self.orders_differ = len(readings) == 2 and not np.array_equal(*readings)
+            self.orders_differ = len(readings) == 2 and not np.array_equal(readings[0], readings[1])
             self.columns |= {"whole": readings[0]} if len(readings) == 2 and not self.orders_differ else times.wholes
         return None
 

@@ -33,6 +33,9 @@ FLAGS = (*END_FLAGS, "start")
 STREAMS = ("env", "agent")
 """Ids that each have episodes of their own."""
 
+ROW_IDS = ("id", "uid", "uuid")
+"""These name rows, not episodes, as long as no value repeats."""
+
 Likeness = Literal["id", "end", "start", "either edge"]
 
 _ID_SUFFIX = r"(id|ids|idx|index|num|number|no|nr|name|uid|uuid|key)"

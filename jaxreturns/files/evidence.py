@@ -82,7 +82,6 @@ class Witness:
             if likeness == "id":
                 changes = episodes.compare("not_equal", column)[:-1]
                 self._note(f"splits {name}", changes & self.inside)
-                # A column that never repeats a value names rows, not episodes.
                 stays = (~changes & self.inside).any()
                 repeats = stays or pc.count_distinct(episodes.table[column]).as_py() < episodes.rows
                 self.evidence.counts[f"repeats {name}"] = int(repeats)
@@ -98,6 +97,9 @@ class Witness:
         self.evidence.at_lowest_step[self.evidence.low("step")] = int(np.count_nonzero(steps == steps.min()))
         if self._note("restarts", self.episodes.restarts[:-1]):
             self._range("restart", steps, self.episodes.restarts[:-1])
+            flags, next_flags = self.episodes.around("flags")
+            unflagged = (flags & FLAGGED) | (next_flags & START) == 0
+            self._note("unflagged restarts", (self.episodes.restarts & unflagged)[:-1])
         self._range("rise", rises, self.inside)
         self.evidence.counts["rises"] = int(np.count_nonzero(self.inside))
         self.evidence.counts["rises of 1"] = int(np.count_nonzero(self.inside & (rises == 1)))

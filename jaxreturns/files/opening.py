@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeGuard
 
 from jaxreturns._src.call.arrays import Refusal
 from jaxreturns.files import columns
-from jaxreturns.files.columns import FLAGS, USUAL_NAMES, Likeness, Roles, Wanted
+from jaxreturns.files.columns import FLAGS, STREAMS, Likeness, Roles, Wanted
 from jaxreturns.files.engine import Engine
 from jaxreturns.files.paths import Listing, PathLike, expand
 from jaxreturns.files.readers import READERS, reader_for, reading
@@ -40,7 +41,8 @@ class Input:
 
 
 def are_paths(inputs: object) -> TypeGuard[PathLike | Sequence[PathLike]]:
-    return isinstance(inputs, str | os.PathLike | Sequence | Iterator)
+    is_a_table = any(hasattr(type(inputs), name) for name in ("columns", "__arrow_c_stream__"))
+    return isinstance(inputs, os.PathLike | Iterable) and not is_a_table and not isinstance(inputs, Mapping)
 
 
 def no_cluster(cluster: str | None) -> None:
@@ -79,7 +81,7 @@ def _open_files(listing: Listing, wanted: Wanted, engine: Engine) -> list[FileSo
 
 
 def describe(sources: Sequence[Source], wanted: Wanted, results: Sequence[str] = ()) -> list[Input]:
-    """Give the columns their roles. `results` are the names that a kept column cannot have."""
+    """Give the columns their roles. `results` are the names that a kept column cannot have, if any are kept."""
     inputs = [_describe(number, source, wanted, results) for number, source in enumerate(sources)]
     first = inputs[0].source
     for role in FLAGS:
@@ -101,29 +103,45 @@ def _open(path: Path, wanted: Wanted) -> FileSource:
 
 
 def _describe(number: int, source: Source, wanted: Wanted, results: Sequence[str]) -> Input:
-    unfit = list(source.unfit)
-    needed = [name for role in USUAL_NAMES if role not in ("step", "time") for name in wanted.candidates(role, unfit)]
-    asked_for = [*wanted.keep, *wanted.named.get("step", ()), *wanted.named.get("time", ())]
-    needed += [found for name in asked_for for found in columns.matching(name, unfit)]
-    for name in needed:
-        if not name.startswith("/"):  # Those lie outside an HDF5 file's episodes.
-            raise Refusal(f"{source.where}, column {name!r}: {source.unfit[name]}.")
-
+    _require_fit(source, wanted)
     roles = columns.recognise(source.names, wanted, source.where)
     has_ids = source.grouped or "episode" in roles
-    kept = {name: columns.column_to_keep(name, source.names, source.where) for name in wanted.keep}
-    if wanted.keep_all:
-        also = [name for name in source.names if name]
-    else:
-        # Without these, the output would not tell its episodes apart.
-        also = [*roles.get("agent", ()), *(() if has_ids else roles.get("env", ()))]
-    for name in also if results else ():
-        is_a_result = name in ("reward", "episode") and [name] == roles.get(name)
-        if not is_a_result and name not in kept.values():
-            columns.column_to_keep(name, source.names, source.where)
-            kept[f"input_{name}" if name in results else name] = name
+    kept = _kept_columns(source, wanted, roles, has_ids, results) if results else {}
     lookalikes = columns.lookalikes(source.names, roles, wanted, has_ids)
     return Input(number, source, roles, lookalikes, kept, "time" not in wanted.named)
+
+
+def _require_fit(source: Source, wanted: Wanted) -> None:
+    """Refuse if something that is asked for, or that looks like a sign, has no row a step."""
+    unfit = [name for name in source.unfit if not name.startswith("/")]  # Those lie outside an HDF5 file's episodes.
+    asked_for = [*wanted.keep, *(name for names in wanted.named.values() for name in names)]
+    needed = [found for name in asked_for for found in columns.matching(name, unfit)]
+    for name in needed or wanted.candidates("reward", unfit):
+        raise Refusal(f"{source.where}, column {name!r}: {source.unfit[name]}.")
+    for role in ("value", "next_value", "episode", *STREAMS, *FLAGS):
+        for name in wanted.candidates(role, unfit):
+            cure = f"To do without it, add --ignore-column {shlex.quote(name)}"
+            raise Refusal(f"{source.where}, column {name!r}: {source.unfit[name]}. {cure}.")
+
+
+def _kept_columns(
+    source: Source, wanted: Wanted, roles: Roles, has_ids: bool, results: Sequence[str]
+) -> dict[str, str]:
+    kept = {name: columns.column_to_keep(name, source.names, source.where) for name in wanted.keep}
+    # Without its agents and environments, the output would not tell its episodes apart.
+    also = [*roles.get("agent", ()), *(() if has_ids else roles.get("env", ()))]
+    if wanted.keep_all:
+        # One column with no name is a data frame's index. Several are a spreadsheet's empty margin.
+        also = [name for name in source.names if name or source.names.count(name) == 1]
+    for name in also:
+        is_a_result = name in ("reward", "episode") and [name] == roles.get(name)
+        if is_a_result or name in kept.values():
+            continue
+        new_name = name or "unnamed"
+        while new_name in results or (new_name != name and new_name in source.names):
+            new_name = f"input_{new_name}"
+        kept[new_name] = columns.column_to_keep(name, source.names, source.where)
+    return kept
 
 
 def _signs(one: Input) -> set[str]:

@@ -27,6 +27,8 @@ def expand(inputs: PathLike | Sequence[PathLike], extensions: Iterable[str]) -> 
     """Inputs keep their order. Within a folder or a glob, `part-2` comes before `part-10`."""
     listing, endings = Listing(), tuple(extensions)
     for given in [inputs] if isinstance(inputs, str | os.PathLike) else inputs:
+        if not isinstance(given, str | os.PathLike):
+            raise Refusal(f"expected paths, or one data frame, but got a {type(given).__name__} among the inputs.")
         matches = [given] if os.path.exists(given) else glob.glob(os.fspath(given), recursive=True)
         if not matches:
             raise Refusal(f"{given}: there is no such file or folder.")

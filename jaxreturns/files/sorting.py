@@ -139,7 +139,7 @@ def _merge(by: list[str], scratch: Scratch, shares: Sequence[Share]) -> Block:
 
 
 def _shares(tables: Sequence[Shelved], starts: np.ndarray, stops: np.ndarray) -> list[Share]:
-    return [Share(tables[at], int(starts[at]), int(stops[at])) for at in np.flatnonzero(stops > starts)]
+    return [Share(tables[at], int(starts[at]), int(stops[at])) for at in np.flatnonzero(stops > starts).tolist()]
 
 
 def _gather(shares: Sequence[Share]) -> pa.Table:

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable, Sequence
 
 from jaxreturns._src.call.arrays import Refusal
-from jaxreturns.files.columns import FLAGS
+from jaxreturns.files.columns import FLAGS, ROW_IDS, plain
 from jaxreturns.files.evidence import Evidence
 from jaxreturns.files.opening import Input
 from jaxreturns.files.signs import Signs
@@ -24,6 +24,9 @@ class Judge:
         self.inputs, self.steps, self.locate = inputs, steps, locate
 
     def require_known_episodes(self, step_is_named: bool) -> None:
+        # A row with no reward is a final state only if it closes an episode, and every episode has one.
+        if self.counts["closed early"]:
+            raise self._missing_reward("closed early")
         self._require_no_unused_signs()
         self._require_flags_everywhere()
         if self.signs.has("step"):
@@ -31,7 +34,8 @@ class Judge:
             if not step_is_named:
                 self._require_no_missing_steps()
         self._require_known_file_edges()
-        self._require_rewards()
+        if self.counts["closed"] not in (0, self.counts["episodes"]):
+            raise self._missing_reward("closed")
 
     def suspects(self) -> dict[str, int]:
         counts = self.counts
@@ -78,7 +82,8 @@ class Judge:
 
     def _require_no_unused_signs(self) -> None:
         for name, likeness in self.signs.lookalikes.items():
-            if not self.counts[f"splits {name}"] or (likeness == "id" and not self.counts[f"repeats {name}"]):
+            names_rows = plain(name) in ROW_IDS and not self.counts[f"repeats {name}"]
+            if names_rows or not self.counts[f"splits {name}"]:
                 continue
             _, where = self.locate(self.evidence.first_rows[f"splits {name}"], 0)
             word = shlex.quote(name)
@@ -113,7 +118,8 @@ class Judge:
         lowest = evidence.low("step")
         # If no step need occur twice, the rows could as well be one episode out of order.
         could_be_one = evidence.at_lowest_step[lowest] == 1 and self.steps <= evidence.high("step") - lowest + 1
-        if evidence.high("restart") > lowest or could_be_one:
+        never_counts = self.counts["unflagged restarts"] and not self.counts["rises"]
+        if evidence.high("restart") > lowest or could_be_one or never_counts:
             step, row = evidence.highest["restart"]
             cure = "name the ids that part them with --episode-column, --env-column or --agent-column"
             if len(self.inputs) > 1 and self.signs.files != "separate":
@@ -157,14 +163,9 @@ class Judge:
             "Add --files joined if it does, or --files separate if each file stands alone."
         )
 
-    def _require_rewards(self) -> None:
-        """A row with no reward holds only a final state if it closes an episode, and every episode has one."""
-        counts = self.counts
-        if counts["closed early"] or counts["closed"] not in (0, counts["episodes"]):
-            one, where = self.locate(
-                self.evidence.first_rows["closed early" if counts["closed early"] else "closed"], 1
-            )
-            raise Refusal(f"{where}, column {one.roles['reward'][0]!r}: expected a finite number, but it is empty.")
+    def _missing_reward(self, observation: str) -> Refusal:
+        one, where = self.locate(self.evidence.first_rows[observation], 1)
+        return Refusal(f"{where}, column {one.roles['reward'][0]!r}: expected a finite number, but it is empty.")
 
     def _reused_ids(self) -> int:
         return self.counts["episodes"] - self.counts["keys"] if self.signs.ids else 0

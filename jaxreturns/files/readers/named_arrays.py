@@ -25,8 +25,9 @@ if TYPE_CHECKING:
 VARIABLE_CELL_BYTES = 1 << 15
 """A guess on the safe side, for cells whose size is not known before they are read."""
 
-_LENGTHS = ("episodelengths", "episodelens", "eplengths", "eplens", "trajlengths", "lengths")
-_OFFSETS = ("indices", "offsets", "episodeoffsets", "episodeends", "episodestarts")
+_SPLITS = re.compile(
+    r"indices|offsets|lengths|(episode|ep|traj|trajectory)(lengths?|lens?|offsets?|starts?|ends?|boundaries)(idxs?|indices)?"
+)
 
 
 class Sliceable(Protocol):
@@ -41,10 +42,14 @@ Opener = Callable[[str], Sliceable]
 
 
 class View(NamedTuple):
-    """How a stored array gives a row a step. "before" and "after" are of one with an extra row an episode."""
+    """How a stored array gives a row a step.
+
+    One with an extra row an episode gives the row "before" each step, the row "after" it, or only the "final" row, on
+    the episode's last step. One with a row for each of the "episodes" is set on their last steps.
+    """
 
     array: str
-    rows: Literal["steps", "before", "after", "episodes"]
+    rows: Literal["steps", "before", "after", "final", "episodes"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +73,7 @@ class NamedArrays(FileSource):
 
     def survey(self, prefix: str, names: list[str], open_array: Opener, wanted: Wanted) -> Group:
         """Sort a group's arrays by how their rows relate to the rewards'."""
-        shapes = {name: open_array(prefix + name).shape for name in names}
+        shapes = {name: open_array(prefix + name).shape or () for name in names}
         rewards = [name for name in wanted.candidates("reward", names) if shapes[name]]
         if not rewards:
             return Group(prefix, 0, {name: View(name, "steps") for name in names}, np.zeros(0, int))
@@ -78,7 +83,7 @@ class NamedArrays(FileSource):
         for name in names:
             # As long as the rewards, it is a column. imitation's `indices` is always shorter.
             is_short = len(shapes[name]) == 1 and shapes[name] != (steps,)
-            if is_short and plain(name) in (*_LENGTHS, *_OFFSETS) and name not in wanted.ignored:
+            if is_short and _SPLITS.fullmatch(plain(name)) and name not in wanted.ignored:
                 splits = np.union1d(splits, self._splits(name, open_array(prefix + name)[:], steps))
                 self.grouped = True
                 del shapes[name]
@@ -90,9 +95,15 @@ class NamedArrays(FileSource):
                 views[name] = View(name, "before")
                 following = f"next_{name}"
                 if following not in shapes:
-                    views[following] = View(name, "after")
+                    # Where a flag ends an episode sooner, the next row's value is not its successor's.
+                    views[following] = View(name, "final" if wanted.candidates("value", [name]) else "after")
             elif shape == (episodes,) and self.grouped and wanted.candidates("terminated", [name]):
                 views[name] = View(name, "episodes")
+            elif name.endswith(f"/{rewards[0]}"):
+                raise Refusal(
+                    f"{self.path}: /{prefix}{rewards[0]} and /{prefix}{name} could each be the steps' rewards. "
+                    "Rename the one that is not."
+                )
             else:
                 self.unfit[name] = f"expected a row for each of {steps} steps, but its shape is {shape}"
         return Group(prefix, steps, views, splits)
@@ -123,10 +134,12 @@ class NamedArrays(FileSource):
                     yield pa.table(columns)
 
     def _splits(self, name: str, values: np.ndarray, steps: int) -> np.ndarray:
-        are_lengths = plain(name) in _LENGTHS
+        are_lengths = "len" in plain(name)
         offsets = np.cumsum(values) if are_lengths else values
         rising = (np.diff(offsets.astype(float), prepend=0, append=steps) >= 0).all()
-        if not rising or (offsets % 1).any() or (are_lengths and values.sum() != steps):
+        # An array of last rows would be one short of offsets.
+        falls_short = (are_lengths or "end" in plain(name)) and offsets[-1:].tolist() != [steps]
+        if not rising or (offsets % 1).any() or falls_short:
             raise Refusal(
                 f"{self.path}, column {name!r}: it looks like where episodes split, but does not fit {steps} steps. "
                 f"If it is something else, add --ignore-column {name}."
@@ -265,14 +278,14 @@ def _labels(prefixes: list[str]) -> list[str]:
 def _values(array: Sliceable, view: View, group: Group, steps: np.ndarray, episodes: np.ndarray) -> np.ndarray:
     if view.rows == "steps":
         return array[steps[0] : steps[-1] + 1]
+    ending = steps + 1 == np.append(group.splits, group.steps)[episodes]
     if view.rows == "episodes":
-        lasts = np.append(group.splits, group.steps) - 1
-        ending = steps == lasts[episodes]
         flags = np.zeros(len(steps), array.dtype)
         flags[ending] = array[episodes[0] : episodes[0] + ending.sum()]
         return flags
-    rows = steps + episodes + (view.rows == "after")
-    return array[rows[0] : rows[-1] + 1][rows - rows[0]]
+    rows = steps + episodes + (view.rows != "before")
+    values = array[rows[0] : rows[-1] + 1][rows - rows[0]]
+    return np.where(ending, values.T, np.nan).T if view.rows == "final" else values
 
 
 def _bytes_a_row(array: Sliceable) -> int:
