@@ -206,6 +206,30 @@ def test_an_extra_value_bootstraps_only_the_last_row(tmp_path):
     assert column(tmp_path, tmp_path) == [1 + 10, 2 + 40]
 
 
+@pytest.mark.parametrize("form", ["lines", "batch", "parquet", "frame"])
+def test_flags_inside_structs_count(tmp_path, form):
+    infos = [{}, {"TimeLimit.truncated": True}, {"game_over": True}, {}]
+    columns = {"reward": [1, 2, 4, 8], "info": infos}
+    inputs, table = tmp_path, pa.table(columns)
+    if form == "lines":
+        lines = (json.dumps({"reward": r, "info": info}) for r, info in zip(*columns.values(), strict=True))
+        (tmp_path / "a.jsonl").write_text("\n".join(lines))
+    elif form == "batch":
+        (tmp_path / "a.json").write_text(json.dumps(columns))
+    elif form == "parquet":
+        pq.write_table(table, tmp_path / "a.parquet")
+    else:
+        inputs = table
+    with pytest.raises(ValueError, match=r"--done-column info\.game_over"):
+        column(inputs, tmp_path)
+    assert column(inputs, tmp_path, done_column="info.game_over") == [3, 2, 4, 8]
+
+
+def test_an_empty_cell_in_a_file_of_one_column_is_no_empty_row(tmp_path):
+    with pytest.raises(ValueError, match="row 2, column 'reward'"):
+        column(write(tmp_path, 'reward 1  "" 2'), tmp_path)
+
+
 def test_a_numbered_folder_is_not_minari(tmp_path):
     folder = tmp_path / "runs" / "42"
     folder.mkdir(parents=True)

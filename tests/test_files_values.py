@@ -207,6 +207,15 @@ def test_keep_all_renames_clashes_and_hdf5_holds_text_bytes_and_structs(tmp_path
         files.annotate(tmp_path / "a.arrow", tmp_path / "o.npz", gamma=1, keep_all=True)
 
 
+def test_typed_columns_keep_their_types(tmp_path):
+    grades = pa.DictionaryArray.from_arrays(pa.array([1, 0, 1], pa.int8()), ["low", "high"], ordered=True)
+    kept = pa.table({"grade": grades, "text": pa.array(list("abc"), pa.large_string()), "small": np.float32([1, 2, 3])})
+    pq.write_table(kept.append_column("reward", [[1, 2, 4]]), tmp_path / "a.parquet")
+    files.annotate(tmp_path / "a.parquet", tmp_path / "out.parquet", gamma=1, keep_all=True, chunk_rows=2)
+    written = pq.read_table(tmp_path / "out.parquet", columns=kept.column_names)
+    assert (written.schema, written.to_pydict()) == (kept.schema, kept.to_pydict())
+
+
 def test_force_keeps_the_permissions(tmp_path):
     path, output = with_times(tmp_path, [0]), tmp_path / "out.parquet"
     output.touch()

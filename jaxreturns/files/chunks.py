@@ -76,7 +76,7 @@ def split(part: tuple[Input, int], scratch: Scratch, chunk_rows: int) -> list[Ch
 def _even_tables(one: Input, row: int, chunk_rows: int) -> Iterator[pa.Table]:
     """Tables of `chunk_rows` rows, or fewer if they are wide or a column changes type."""
     names = [name for found in one.roles.values() for name in found] + [*one.lookalikes, *one.kept.values()]
-    tables = one.source.read(list(dict.fromkeys(names)), row, chunk_rows)
+    tables = one.source.read_with_inner(list(dict.fromkeys(names)), row, chunk_rows)
     held, rows, size = [], 0, 0
     while True:
         with reading(one.source.where, row):
@@ -172,8 +172,8 @@ class _Parser:
         is_set = dict.fromkeys(FLAGS, never)
         for role in FLAGS:
             inverted = role == "not_done"
-            if_missing = inverted if self.input.source.sparse else None
             for name in self.roles.get(role, ()):
+                if_missing = inverted if self.input.source.sparse or name in self.input.source.inner else None
                 values = self._parse(name, lambda column, commas, x=if_missing: cells.flags(column, commas, x))
                 is_set[role] = is_set[role] | (values != inverted)
         done, truncated = is_set["done"] | is_set["not_done"], is_set["truncated"]
@@ -232,8 +232,9 @@ class _Parser:
 
     def _kept(self, name: str) -> tuple[pa.Array, pa.DataType]:
         with self._naming(name):
-            column = cells.whole(self.table[name])
-            column = cells.utf8(column) if cells.is_text(column.type) else column
+            column = self.table[name].combine_chunks()
+            if cells.is_text(column.type):
+                cells.utf8(column)
             if self.input.source.typed:
                 return column, column.type
             return column, kept.natural_type(column, name in self.input.source.decimal_commas)

@@ -3,13 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
+from jaxreturns.files import cells
 from jaxreturns.files.cells import pc
 from jaxreturns.files.chunks import FLAGGED, START, TERMINATED, Block
 from jaxreturns.files.signs import Signs
+
+Comparison = Literal["equal", "not_equal", "greater", "greater_equal"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,10 +62,16 @@ class Episodes:
         values = self._padded[name].to_numpy()
         return values[:-1], values[1:]
 
-    def compare(self, function: str, name: str) -> np.ndarray:
-        """An Arrow comparison of the value before each seam with the one after. It works on text too."""
+    def compare(self, function: Comparison, name: str) -> np.ndarray:
+        """Compare the value before each seam with the one after. NumPy and Arrow have the same names for these."""
         column = self._padded[name]
-        return pc.call_function(function, [column[:-1], column[1:]]).combine_chunks().to_numpy(zero_copy_only=False)
+        if cells.is_text(column.type):
+            return cells.whole(pc.call_function(function, [column[:-1], column[1:]])).to_numpy(zero_copy_only=False)
+        # In three steps, as joining the neighbours to the rows would copy them all.
+        values, compare, seams = self[name], getattr(np, function), np.empty(self.rows + 1, bool)
+        compare(values[:-1], values[1:], out=seams[1:-1])
+        seams[0], seams[-1] = compare(column[0].as_py(), values[0]), compare(values[-1], column[-1].as_py())
+        return seams
 
     def changes(self, names: Sequence[str]) -> np.ndarray:
         """The seams at which any of these columns changes."""

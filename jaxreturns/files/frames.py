@@ -16,7 +16,12 @@ class Frame(Source):
 
     def __init__(self, native: object) -> None:
         super().__init__("the frame")
-        frame = nw.from_native(native, pass_through=True)
+        if isinstance(native, pa.RecordBatch | pa.RecordBatchReader):
+            native = pa.table(native)
+        try:
+            frame = nw.from_native(native, pass_through=True)
+        except nw.exceptions.DuplicateError as error:
+            raise Refusal(f"the frame has columns of the same name. Rename them. {error}") from None
         if isinstance(frame, nw.LazyFrame):
             raise Refusal("the frame is lazy. Collect it first.")
         if not isinstance(frame, nw.DataFrame):
@@ -27,6 +32,8 @@ class Frame(Source):
         self.index = nw.maybe_get_index(frame)
         levels = [] if self.index is None else self.index.names
         self.names = [*self.columns, *(name for name in levels if isinstance(name, str) and name not in self.columns)]
+        structs = [str(name) for name, dtype in frame.schema.items() if dtype == nw.Struct]
+        self.note_inner(pa.schema({name: self._column(name).type for name in structs}))
 
     def read(self, names: Sequence[str], first_row: int, rows: int) -> Iterator[pa.Table]:
         yield pa.table({name: self._column(name) for name in names})

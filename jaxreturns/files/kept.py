@@ -39,6 +39,8 @@ def as_type(column: pa.Array, kind: pa.DataType) -> pa.Array:
         return column
     if column.null_count == len(column) or kind == pa.null():
         return pa.nulls(len(column), kind)
+    if not pa.types.is_dictionary(kind):
+        column = cells.whole(column)
     if pa.types.is_nested(column.type) and cells.is_text(kind):
         return as_json(column.to_pylist())
     if cells.is_text(column.type) and not cells.is_text(kind) and not cells.is_bytes(kind):

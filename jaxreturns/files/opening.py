@@ -86,7 +86,7 @@ def describe(sources: Sequence[Source], wanted: Wanted, results: Sequence[str] =
     first = inputs[0].source
     for role in FLAGS:
         for name in wanted.named.get(role, ()):
-            if not any(columns.matching(name, source.names) for source in sources):
+            if not any(columns.matching(name, [*source.names, *source.inner]) for source in sources):
                 raise columns.no_such_column(role, name, first.names, first.where)
     for other in inputs:
         if differences := _signs(other) ^ _signs(inputs[0]):
@@ -104,10 +104,11 @@ def _open(path: Path, wanted: Wanted) -> FileSource:
 
 def _describe(number: int, source: Source, wanted: Wanted, results: Sequence[str]) -> Input:
     _require_fit(source, wanted)
-    roles = columns.recognise(source.names, wanted, source.where)
+    names = [*source.names, *source.inner]
+    roles = columns.recognise(names, wanted, source.where)
     has_ids = source.grouped or "episode" in roles
     kept = _kept_columns(source, wanted, roles, has_ids, results) if results else {}
-    lookalikes = columns.lookalikes(source.names, roles, wanted, has_ids)
+    lookalikes = columns.lookalikes(names, roles, wanted, has_ids)
     return Input(number, source, roles, lookalikes, kept, "time" not in wanted.named)
 
 
@@ -127,7 +128,8 @@ def _require_fit(source: Source, wanted: Wanted) -> None:
 def _kept_columns(
     source: Source, wanted: Wanted, roles: Roles, has_ids: bool, results: Sequence[str]
 ) -> dict[str, str]:
-    kept = {name: columns.column_to_keep(name, source.names, source.where) for name in wanted.keep}
+    names = [*source.names, *source.inner]
+    kept = {name: columns.column_to_keep(name, names, source.where) for name in wanted.keep}
     # Without its agents and environments, the output would not tell its episodes apart.
     also = [*roles.get("agent", ()), *(() if has_ids else roles.get("env", ()))]
     if wanted.keep_all:
@@ -140,7 +142,7 @@ def _kept_columns(
         new_name = name or "unnamed"
         while new_name in results or (new_name != name and new_name in source.names):
             new_name = f"input_{new_name}"
-        kept[new_name] = columns.column_to_keep(name, source.names, source.where)
+        kept[new_name] = columns.column_to_keep(name, names, source.where)
     return kept
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -50,20 +50,17 @@ class Results:
         store, solver = self.store, self.solver
         has_lone_steps = solver.rate is not None and store.evidence.counts["lone steps"] > 0
         lone_steps = LoneSteps(solver, store.evidence.first_gap[1])
-        solved = []
+        origins: Iterable[Link | list[Share]] = store.links
         if store.sorted:
             task = functools.partial(_solve_sorted, solver, has_lone_steps, scratch)
-            solved = list(engine.map("Solving", task, list(zip(store.blocks, store.links, strict=True))))
+            blocks = list(zip(store.blocks, store.links, store.sorted.sizes.T, strict=True))
+            origins = store.sorted.shares(list(engine.map("Solving", task, blocks)))
 
-        def piece(number: int) -> Piece:
-            chunk = store.chunks[number]
+        def piece(chunk: Chunk, placed: Placed, origin: Link | list[Share]) -> Piece:
             source = store.inputs[chunk.block.file or 0].source
-            results = store.sorted.shares(number, solved) if store.sorted else store.links[number]
-            return Piece(
-                chunk, store.in_input_order[number], source.where, self.writes_text and not source.typed, results
-            )
+            return Piece(chunk, placed, source.where, self.writes_text and not source.typed, origin)
 
-        pieces = map(piece, range(len(store.chunks)))
+        pieces = map(piece, store.chunks, store.in_input_order, origins)
         assemble = functools.partial(_assemble, solver, has_lone_steps, self.kept_types)
         for results, kept_columns in engine.map("Writing", assemble, pieces, 1, total=len(store.chunks)):
             results = lone_steps.mend(results) if has_lone_steps else results
@@ -82,10 +79,12 @@ class Results:
         return pa.concat_tables(spread)
 
 
-def _solve_sorted(solver: Solver, has_lone_steps: bool, scratch: Scratch, block: tuple[Placed, Link]) -> Shelved:
-    placed, link = block
+def _solve_sorted(
+    solver: Solver, has_lone_steps: bool, scratch: Scratch, block: tuple[Placed, Link, np.ndarray]
+) -> Shelved:
+    placed, link, sizes = block
     episodes = Episodes(placed)
-    return scratch.shelve(sorting.in_order_of_arrival(solver.solve(episodes, link, has_lone_steps), episodes.table))
+    return sorting.shelve_results(solver.solve(episodes, link, has_lone_steps), episodes.table, sizes, scratch)
 
 
 def _assemble(
@@ -103,7 +102,7 @@ def _assemble(
     stored = piece.chunk.kept.load() if piece.chunk.kept else pa.table({})
     columns = {}
     for name, kind in kept_types.items():
-        column = cells.whole(stored[name]) if name in stored.column_names else pa.nulls(len(steps), kind)
+        column = stored[name].combine_chunks() if name in stored.column_names else pa.nulls(len(steps), kind)
         try:
             spelt = piece.as_spelt and cells.is_text(column.type)
             columns[name] = kept.as_spelt(column, kind) if spelt else kept.as_type(column, kind)

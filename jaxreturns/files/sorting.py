@@ -6,7 +6,6 @@ the splitters, and each block is the sorted union of its share of every chunk. E
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -23,15 +22,13 @@ from jaxreturns.files.scratch import Scratch, Shelved
 SAMPLES_A_BLOCK = 64
 MOST_SMALL_BLOCKS = 1024
 """The table of shares is chunks times blocks, so small chunks in a large store do not get blocks as small."""
-FILES_MAPPED_AT_ONCE = 32
 
 
 class Share(NamedTuple):
     """The rows that one chunk and one block have in common."""
 
     shelved: Shelved
-    start: int
-    stop: int
+    part: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,12 +36,12 @@ class Sorted:
     """Each row has gained "row", its place in the input, and "arrival", its place in its block before sorting."""
 
     blocks: list[Placed]
-    offsets: np.ndarray
-    """`offsets[chunk, block]` is how many of the block's rows are from earlier chunks."""
+    sizes: np.ndarray
+    """`sizes[chunk, block]` is how many rows they have in common."""
 
-    def shares(self, chunk: int, results: Sequence[Shelved]) -> list[Share]:
-        """Where a chunk's results are, given each block's in order of arrival."""
-        return _shares(results, self.offsets[chunk], self.offsets[chunk + 1])
+    def shares(self, results: Sequence[Shelved]) -> Iterator[list[Share]]:
+        """For each chunk, where its results are, given each block's from `shelve_results`."""
+        return _shares(results, self.sizes)
 
 
 def sort(chunks: list[Placed], by: list[str], scratch: Scratch, chunk_rows: int, engine: Engine) -> Sorted:
@@ -58,21 +55,20 @@ def sort(chunks: list[Placed], by: list[str], scratch: Scratch, chunk_rows: int,
     spacing = round(rate * block_rows)
     splitters = sample.take(stable_order(sample.select(by))[spacing::spacing])
 
-    runs, cuts = zip(*engine.map("Sorting", functools.partial(_cut, splitters, scratch), chunks), strict=True)
-    cuts = np.stack(cuts)
-    sizes = np.diff(cuts)
-    filled = np.flatnonzero(sizes.any(axis=0))
-    shares = (_shares(runs, cuts[:, block], cuts[:, block + 1]) for block in filled)
-    blocks = list(engine.map("Merging", functools.partial(_merge, by, scratch), shares, 2, total=len(filled)))
+    runs, sizes = zip(*engine.map("Sorting", functools.partial(_cut, splitters, scratch), chunks), strict=True)
+    sizes = np.stack(sizes)
+    sizes = sizes[:, sizes.any(axis=0)]
+    merge = functools.partial(_merge, by, scratch)
+    blocks = list(engine.map("Merging", merge, _shares(runs, sizes.T), 2, total=sizes.shape[1]))
     for run in runs:
         run.discard()
-    offsets = np.cumsum(np.pad(sizes[:, filled], [(1, 0), (0, 0)]), axis=0, dtype=np.int32)
-    return Sorted(place(blocks, chunks[0].signs), offsets)
+    return Sorted(place(blocks, chunks[0].signs), sizes)
 
 
-def in_order_of_arrival(results: pa.Table, block: pa.Table) -> pa.Table:
-    """A block's results with each chunk's together, ready for `in_input_order`."""
-    return results.append_column("row", block["row"]).take(_inverse(block["arrival"].to_numpy()))
+def shelve_results(results: pa.Table, block: pa.Table, sizes: np.ndarray, scratch: Scratch) -> Shelved:
+    """A block's results with a part for each chunk, ready for `in_input_order`. `sizes` are those of its shares."""
+    by_chunk = results.append_column("row", block["row"]).take(_inverse(block["arrival"].to_numpy()))
+    return scratch.shelve(by_chunk, sizes[sizes > 0].tolist())
 
 
 def in_input_order(shares: Sequence[Share], first_row: int) -> pa.Table:
@@ -119,7 +115,7 @@ def _sample(by: list[str], rate: float, placed: Placed) -> pa.Table:
 
 
 def _cut(splitters: pa.Table, scratch: Scratch, placed: Placed) -> tuple[Shelved, np.ndarray]:
-    """A chunk, sorted, and where each block's share starts in it. The splitters are sorted along with its rows."""
+    """A chunk, sorted, and the size of each block's share of it. The splitters are sorted along with its rows."""
     table, keys = placed.load(), splitters.drop_columns("row")
     # A splitter that ties with a row goes by which came first, so that one long episode is cut into blocks too.
     earlier = splitters["row"].to_numpy() < placed.first_row
@@ -129,7 +125,8 @@ def _cut(splitters: pa.Table, scratch: Scratch, placed: Placed) -> tuple[Shelved
     cuts = np.flatnonzero(~is_a_row) - np.arange(len(splitters))
     order = order[is_a_row]
     run = table.take(order).append_column("row", pa.array(order + placed.first_row))
-    return scratch.shelve(run), np.concatenate([[0], cuts, [len(table)]]).astype(np.int32)
+    sizes = np.diff(cuts, prepend=0, append=len(table)).astype(np.int32)
+    return scratch.shelve(run, sizes[sizes > 0].tolist()), sizes
 
 
 def _merge(by: list[str], scratch: Scratch, shares: Sequence[Share]) -> Block:
@@ -138,17 +135,16 @@ def _merge(by: list[str], scratch: Scratch, shares: Sequence[Share]) -> Block:
     return Block.shelve(table.take(order).append_column("arrival", pa.array(order.astype(np.int32))), scratch)
 
 
-def _shares(tables: Sequence[Shelved], starts: np.ndarray, stops: np.ndarray) -> list[Share]:
-    return [Share(tables[at], int(starts[at]), int(stops[at])) for at in np.flatnonzero(stops > starts).tolist()]
+def _shares(tables: Sequence[Shelved], sizes: np.ndarray) -> Iterator[list[Share]]:
+    """For each row of `sizes`, the next part of every table that it has rows in."""
+    taken = np.zeros(len(tables), int)
+    for row in sizes:
+        yield [Share(tables[at], int(taken[at])) for at in np.flatnonzero(row).tolist()]
+        taken += row > 0
 
 
 def _gather(shares: Sequence[Share]) -> pa.Table:
-    def copies() -> Iterator[pa.Table]:
-        slices = (share.shelved.load()[share.start : share.stop] for share in shares)
-        while few := list(itertools.islice(slices, FILES_MAPPED_AT_ONCE)):
-            yield pa.concat_tables(few).combine_chunks()
-
-    return pa.concat_tables(copies()).combine_chunks()
+    return pa.concat_tables(share.shelved.load_part(share.part) for share in shares).combine_chunks()
 
 
 def _inverse(order: np.ndarray) -> np.ndarray:

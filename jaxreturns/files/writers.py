@@ -123,7 +123,7 @@ class _Spooled:
     def _slices(self) -> Iterator[pa.Array]:
         for piece in self.pieces():
             if cells.is_text(self.kind):  # Only the longest cell matters, and padding the others would be costly.
-                lengths = pc.utf8_length(piece).fill_null(0).to_numpy()
+                lengths = pc.utf8_length(piece.cast(pa.string())).fill_null(0).to_numpy()
                 piece = piece.slice(lengths.argmax(), 1)
             yield piece
 
@@ -194,7 +194,7 @@ def _byte_arrays(column: pa.Array) -> np.ndarray:
 
 def _to_numpy(name: str, column: pa.Array) -> np.ndarray:
     if cells.is_text(column.type):
-        return np.array(column.fill_null("").to_pylist(), str)
+        return np.array(_texts(column), str)
     if cells.is_list(column.type):
         if column.null_count or len(pc.list_value_length(column).unique()) > 1:
             raise _not_rectangular(name)

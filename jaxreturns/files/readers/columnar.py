@@ -25,8 +25,10 @@ class Columnar(FileSource):
     def batches(self, names: list[str], first_row: int, rows: int) -> Iterator[pa.RecordBatch]:
         """As `read`, but of stored rows and columns."""
 
-    def describe(self, names: list[str], kind: str) -> None:
+    def describe(self, schema: pa.Schema, kind: str) -> None:
+        names = schema.names
         self.names, self.stored_names, self.layout = names, names, f"{kind} table"
+        self.note_inner(schema)
         if set(_MINARI_COLUMNS) <= set(names) and (label := self._minari_label()) is not None:
             self.layout = f"{kind}, a folder an episode (Minari)"
             self.grouped, self.label, self.padding_rows = True, label, 1
@@ -68,11 +70,11 @@ class Columnar(FileSource):
 class Parquet(Columnar):
     def look(self, wanted: Wanted) -> None:
         with pyarrow.parquet.ParquetFile(self.path) as file:
-            names, metadata = file.schema_arrow.names, file.metadata
+            schema, metadata = file.schema_arrow, file.metadata
         self.row_groups = {0: list(range(metadata.num_row_groups))}
-        self.describe(names, "Parquet")
+        self.describe(schema, "Parquet")
         # A row with no reward is judged with the row before it, so the two must not be in different parts.
-        if self.grouped or _has_nulls(metadata, wanted.candidates("reward", names)):
+        if self.grouped or _has_nulls(metadata, wanted.candidates("reward", [*self.names, *self.inner])):
             return
         self.row_groups, part, row = {}, 0, 0
         for group in range(metadata.num_row_groups):
@@ -96,8 +98,8 @@ class Arrow(Columnar):
         with pa.OSFile(str(self.path)) as file:
             self.is_stream = file.read(6) != b"ARROW1"
             file.seek(0)
-            names = (pa.ipc.open_stream if self.is_stream else pa.ipc.open_file)(file).schema.names
-        self.describe(names, "Arrow")
+            schema = (pa.ipc.open_stream if self.is_stream else pa.ipc.open_file)(file).schema
+        self.describe(schema, "Arrow")
 
     def batches(self, names: list[str], first_row: int, rows: int) -> Iterator[pa.RecordBatch]:
         options = pa.ipc.IpcReadOptions(included_fields=[self.stored_names.index(name) for name in names])

@@ -127,6 +127,8 @@ class Csv(FileSource):
 
         if pc.all(filled(batch[0])).as_py():
             return batch
+        if batch.num_columns == 1:  # Blank lines are gone already, so an empty cell was written as "" on purpose.
+            return batch.filter(pc.or_(filled(batch[0]), pc.equal(batch[0], "")))
         return batch.filter(functools.reduce(pc.or_, map(filled, batch.columns)))
 
     def _require_no_swallowed_rows(self, batch: pa.RecordBatch, rows_before: int) -> None:

@@ -26,12 +26,19 @@ class JsonLines(FileSource):
     def look(self, wanted: Wanted) -> None:
         """It reads the whole file, as a key counts wherever it first appears."""
         names: Record = {}
+        fields: set[tuple[str, str]] = set()
         policies, self.rewards, batched = set(), [], False
         for record, _ in self._records():
             if not record.keys() <= names.keys():
                 names.update(dict.fromkeys(record))
                 self.rewards = wanted.candidates("reward", list(names))
-            if self._batch_length(record) is not None:
+            is_a_batch = self._batch_length(record) is not None
+            for name, value in record.items():
+                if isinstance(value, dict) and not is_a_batch:
+                    fields.update((name, field) for field in value)
+                elif is_a_batch and isinstance(value, list) and value and isinstance(value[-1], dict):
+                    fields.update((name, field) for item in value if isinstance(item, dict) for field in item)
+            if is_a_batch:
                 batched = True
                 policies.add(record.get(POLICY))
                 for name, value in record.items():
@@ -42,6 +49,8 @@ class JsonLines(FileSource):
         if len(policies) < 2:
             names.pop(POLICY, None)
         self.names = [name for name in names if name not in self.unfit]
+        inner = {f"{column}.{field}": (column, field) for column, field in sorted(fields)}
+        self.inner = {name: place for name, place in inner.items() if name not in names}
         self.layout = "JSON lines, a batch a line (RLlib)" if batched else "JSON lines, a step a line"
 
     def read(self, names: Sequence[str], first_row: int, rows: int) -> Iterator[pa.Table]:
@@ -56,12 +65,25 @@ class JsonLines(FileSource):
         if steps:
             yield self._table(steps, names)
 
+    def read_with_inner(self, names: Sequence[str], first_row: int, rows: int) -> Iterator[pa.Table]:
+        """Fields are taken from the records, as objects that differ need not make a struct."""
+        return self.read(names, first_row, rows)
+
+    def _value(self, record: Record, name: str) -> object:
+        if name not in self.inner:
+            return record.get(name)
+        column, field = self.inner[name]
+        outer = record.get(column)
+        if isinstance(outer, list):
+            return [item.get(field) if isinstance(item, dict) else None for item in outer]
+        return outer.get(field) if isinstance(outer, dict) else None
+
     def _batch_length(self, record: Record) -> int | None:
         rewards = record.get(self.rewards[0]) if self.rewards else None
         return len(rewards) if isinstance(rewards, list) else None
 
     def _steps(self, record: Record, names: Sequence[str]) -> Sequence[Sequence[object]]:
-        values, length = [record.get(name) for name in names], self._batch_length(record)
+        values, length = [self._value(record, name) for name in names], self._batch_length(record)
         if length is None:
             return [values]
         columns = [value if isinstance(value, list) else [value] * length for value in values]

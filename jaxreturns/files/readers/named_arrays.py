@@ -77,7 +77,7 @@ class NamedArrays(FileSource):
         rewards = [name for name in wanted.candidates("reward", names) if shapes[name]]
         if not rewards:
             return Group(prefix, 0, {name: View(name, "steps") for name in names}, np.zeros(0, int))
-        steps = shapes[rewards[0]][0]
+        steps = open_array(prefix + rewards[0]).shape[0]
 
         splits, views = np.zeros(0, int), {}
         for name in names:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from jaxreturns.files.cells import pc
 from jaxreturns.files.columns import Wanted
 
 GROUP = "(group)"
@@ -35,10 +36,27 @@ class Source(abc.ABC):
         self.where = where
         self.unfit: dict[str, str] = {}
         """What it holds that cannot be read as a column of steps, each with the reason."""
+        self.inner: dict[str, tuple[str, str]] = {}
+        """Fields of structs, which may be signs too: for a name such as `info.done`, its column and its field."""
 
     @abc.abstractmethod
     def read(self, names: Sequence[str], first_row: int, rows: int) -> Iterator[pa.Table]:
         """Tables of the named columns, of about `rows` rows or fewer, for the part that starts at `first_row`."""
+
+    def note_inner(self, schema: pa.Schema) -> None:
+        for column in schema:
+            for field in column.type if pa.types.is_struct(column.type) else ():
+                if (name := f"{column.name}.{field.name}") not in self.names:
+                    self.inner[name] = (column.name, field.name)
+
+    def read_with_inner(self, names: Sequence[str], first_row: int, rows: int) -> Iterator[pa.Table]:
+        """As `read`, where some of the names may be `inner` ones."""
+        fields = {name: self.inner[name] for name in names if name in self.inner}
+        columns = dict.fromkeys(fields[name][0] if name in fields else name for name in names)
+        for table in self.read(list(columns), first_row, rows):
+            for name, (column, field) in fields.items():
+                table = table.append_column(name, pc.struct_field(table[column], [field]))
+            yield table
 
     def parts(self) -> list[int]:
         """The first row of each stretch that can be read by itself."""
