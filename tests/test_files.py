@@ -363,4 +363,9 @@ def test_a_cluster_that_loses_a_worker(tmp_path):
         killer.start()
         assert_annotates_as_by_hand(log, tmp_path, cluster=cluster.scheduler_address, files="joined", chunk_rows=50)
         killer.join()
+
+        for rows in (np.arange(40), np.random.default_rng(0).permutation(40)):
+            pq.write_table(pa.table({"episode": rows // 4, "step": rows % 4, "reward": [1] * 40}), tmp_path / "_a.pq")
+            got = annotated(tmp_path / "_a.pq", tmp_path, gamma=1, chunk_rows=7, cluster=cluster.scheduler_address)
+            assert got["returns"].tolist() == (4 - rows % 4).tolist()
     assert killed == [True]

@@ -121,6 +121,7 @@ def test_known_episodes_give_their_returns_or_a_refusal(tmp_path, seed):
         (["step,reward,w 0,1,a 0,2,b 1,4,a 1,8,b"], "--env-column", dict(env_column="w"), [5, 10, 4, 8]),
         (["step,reward,done 9,1,0 9,2,1 9,4,0"], "--ignore-column step", dict(ignore_column="step"), [3, 2, 4]),
         (["rollout,reward 7,1 8,2"], "--episode-column rollout", dict(episode_column="rollout"), [1, 2]),
+        (["agent,reward 0.5,1 0.75,2"], "--ignore-column agent", dict(ignore_column="agent"), [3, 2]),
         (["episode,steps,reward 0,2,1 0,2,2 1,1,4"], "--ignore-column steps", dict(ignore_column="steps"), [3, 2, 4]),
     ],
 )
@@ -228,6 +229,14 @@ def test_flags_inside_structs_count(tmp_path, form):
 def test_an_empty_cell_in_a_file_of_one_column_is_no_empty_row(tmp_path):
     with pytest.raises(ValueError, match="row 2, column 'reward'"):
         column(write(tmp_path, 'reward 1  "" 2'), tmp_path)
+
+
+def test_a_file_that_its_folder_passes_over_is_read_if_named(tmp_path):
+    write(tmp_path, "reward,done 1,1")
+    (tmp_path / "_more.csv").write_text("reward,done\n2,1\n")
+    assert list(files.inspect(tmp_path).passed_over) == [str(tmp_path / "_more.csv")]
+    found = files.inspect([tmp_path, tmp_path / "_more.csv"])
+    assert (found.steps, found.passed_over) == (2, {})
 
 
 def test_a_numbered_folder_is_not_minari(tmp_path):

@@ -213,7 +213,8 @@ def test_typed_columns_keep_their_types(tmp_path):
     pq.write_table(kept.append_column("reward", [[1, 2, 4]]), tmp_path / "a.parquet")
     files.annotate(tmp_path / "a.parquet", tmp_path / "out.parquet", gamma=1, keep_all=True, chunk_rows=2)
     written = pq.read_table(tmp_path / "out.parquet", columns=kept.column_names)
-    assert (written.schema, written.to_pydict()) == (kept.schema, kept.to_pydict())
+    assert written.schema == pq.read_table(tmp_path / "a.parquet", columns=kept.column_names).schema
+    assert written.to_pydict() == kept.to_pydict()
 
 
 def test_force_keeps_the_permissions(tmp_path):

@@ -47,6 +47,11 @@ def test_pandas_keeps_its_index_and_odd_columns():
     assert found[["episode", "step", "returns"]].to_numpy().tolist() == [[0, 0, 3], [0, 1, 2], [1, 0, 4]]
 
 
+def test_a_clock_can_order_shuffled_rows():
+    frame = pd.DataFrame({"episode": 0, "at": BERLIN[::-1], "reward": [1, 2, 4]})
+    assert files.annotate(frame, gamma=1, step_column="at")["returns"].tolist() == [1, 3, 7]
+
+
 def test_ids_in_a_pandas_index_count():
     frame = pd.DataFrame({"episode": pd.Categorical(["a", "b", "a"]), "step": [1, 0, 0], "reward": [1, 2, 4]})
     assert files.annotate(frame.set_index(["episode", "step"]), gamma=1)["returns"].tolist() == [1, 2, 5]

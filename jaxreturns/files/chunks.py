@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import shlex
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -190,11 +191,12 @@ class _Parser:
             for place, name in enumerate(self.roles.get(role, ())):
                 # RLlib writes an empty agent_id where there is only one agent.
                 if self._parse(name, lambda column, _: column.null_count < len(column)):
-                    self.columns[f"{role} {place}"] = self._parse(name, _ids)
+                    cure = f" If it names no {role}, add --ignore-column {shlex.quote(name)}."
+                    self.columns[f"{role} {place}"] = self._parse(name, _stream_ids, cure)
 
     def _add_step(self) -> None:
         for name in self.roles.get("step", ()):
-            cure = f" If it does not count steps, add --ignore-column {name}."
+            cure = f" If it does not count steps, add --ignore-column {shlex.quote(name)}."
             self.columns["step"] = self._parse(name, _counts, cure)
 
     def _add_clock(self) -> str | None:
@@ -261,11 +263,21 @@ def _ids(column: pa.Array, _: bool) -> pa.Array:
     return cells.ids(column)
 
 
+def _stream_ids(column: pa.Array, _: bool) -> pa.Array:
+    """A column called "agent" may hold its position, and would then cut every episode into pieces."""
+    ids = cells.ids(column)
+    if cells.is_text(ids.type):
+        cells.require(column, pc.invert(pc.match_substring_regex(ids, r"^-?\d+[.,]\d+$")), "a name or a whole number")
+    return ids
+
+
 def _numbers_with_gaps(column: pa.Array, decimal_comma: bool) -> np.ndarray:
     return cells.numbers(column, decimal_comma, may_be_missing=True)
 
 
 def _counts(column: pa.Array, decimal_comma: bool) -> np.ndarray:
+    if pa.types.is_timestamp(column.type) or pa.types.is_duration(column.type):
+        column = column.cast(pa.int64())
     if pa.types.is_integer(column.type) and not column.null_count:
         return column.to_numpy().astype(np.int64, copy=False)
     return cells.numbers(column, decimal_comma)

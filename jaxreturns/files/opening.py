@@ -77,7 +77,7 @@ def _open_files(listing: Listing, wanted: Wanted, engine: Engine) -> list[FileSo
         if source.path in listing.named:
             raise Refusal(f"{source.path}: it is an output of annotate, so its steps may count twice. Leave it out.")
         listing.passed_over[str(source.path)] = "an output of annotate"
-    return [source for source in sources if str(source.path) not in listing.passed_over]
+    return [source for source in sources if source not in outputs]
 
 
 def describe(sources: Sequence[Source], wanted: Wanted, results: Sequence[str] = ()) -> list[Input]:

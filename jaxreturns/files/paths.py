@@ -45,6 +45,7 @@ def expand(inputs: PathLike | Sequence[PathLike], extensions: Iterable[str]) -> 
         if path.resolve() in seen:
             raise Refusal(f"{path}: it is given twice, so its steps would be counted twice.")
         seen.add(path.resolve())
+    listing.passed_over = {name: why for name, why in listing.passed_over.items() if Path(name).resolve() not in seen}
     return listing
 
 

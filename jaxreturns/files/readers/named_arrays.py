@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import math
 import re
+import shlex
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, TYPE_CHECKING, Literal, NamedTuple, Protocol
@@ -142,7 +143,7 @@ class NamedArrays(FileSource):
         if not rising or (offsets % 1).any() or falls_short:
             raise Refusal(
                 f"{self.path}, column {name!r}: it looks like where episodes split, but does not fit {steps} steps. "
-                f"If it is something else, add --ignore-column {name}."
+                f"If it is something else, add --ignore-column {shlex.quote(name)}."
             )
         return offsets[(offsets > 0) & (offsets < steps)].astype(int)
 
