@@ -49,7 +49,7 @@ def sort(chunks: list[Placed], by: list[str], scratch: Scratch, chunk_rows: int,
     steps = sum(placed.block.rows for placed in chunks)
     bytes_a_row = max(placed.block.edges.nbytes // 2 for placed in chunks)
     wanted_rows = max(chunk_rows, min(steps // MOST_SMALL_BLOCKS, CHUNK_ROWS))
-    block_rows = max(1, min(wanted_rows // 2, CHUNK_BYTES // bytes_a_row))
+    block_rows = max(1, min(wanted_rows, CHUNK_BYTES // bytes_a_row))
     rate = min(1, SAMPLES_A_BLOCK / block_rows)
     sample = pa.concat_tables(engine.map("Sampling", functools.partial(_sample, by, rate), chunks)).combine_chunks()
     spacing = round(rate * block_rows)
