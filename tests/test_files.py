@@ -108,15 +108,16 @@ def test_results_do_not_depend_on_chunks_files_or_workers(
     if successors:
         log["next_value"] = np.cos(log["value"])
     write_split(log, folder, cuts)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jaxreturns.files.links.PIECES_AT_ONCE", 16)
-        assert_annotates_as_by_hand(log, folder, chunk_rows=chunk_rows, workers=workers)
+    assert_annotates_as_by_hand(log, folder, chunk_rows=chunk_rows, workers=workers, files="joined")
 
 
 def test_inspect_counts_across_chunks(tmp_path):
     log = random_log(0)
     write_split(log, tmp_path, [20])
-    found, episodes = files.inspect(tmp_path, chunk_rows=7, plot=tmp_path / "plot.png"), by_hand(log, 1, 1)[1]
+    found, episodes = (
+        files.inspect(tmp_path, chunk_rows=7, files="joined", plot=tmp_path / "plot.png"),
+        by_hand(log, 1, 1)[1],
+    )
     assert (found.files, found.steps, found.episodes) == (2, 60, len(episodes))
     np.testing.assert_allclose(np.sort(found.totals.sample), sorted(log["reward"][own].sum() for own in episodes))
     assert (found.lengths.low, found.lengths.high) == (min(map(len, episodes)), max(map(len, episodes)))
@@ -156,7 +157,7 @@ ENDS = np.array([False, False, True, False, True])
 def write_groups(path, parent, prefix, flag, runs):
     with h5py.File(path, "w") as file:
         file[f"{parent}{prefix}10/rewards"], file[f"{parent}{prefix}10/{flag}"] = REWARDS[3:], [runs, True]
-        file[f"{parent}{prefix}9/rewards"], file[f"{parent}{prefix}9/{flag}"] = REWARDS[:3], [runs, False, True]
+        file[f"{parent}{prefix}9/rewards"], file[f"{parent}{prefix}9/{flag}"] = REWARDS[:3], [False, runs, True]
 
 
 def write_d4rl(path):
@@ -360,6 +361,11 @@ def test_a_cluster_that_loses_a_worker(tmp_path):
 
         killer = threading.Thread(target=kill_once_work_has_begun)
         killer.start()
-        assert_annotates_as_by_hand(log, tmp_path, cluster=cluster.scheduler_address)
+        assert_annotates_as_by_hand(log, tmp_path, cluster=cluster.scheduler_address, files="joined", chunk_rows=50)
         killer.join()
+
+        for rows in (np.arange(40), np.random.default_rng(0).permutation(40)):
+            pq.write_table(pa.table({"episode": rows // 4, "step": rows % 4, "reward": [1] * 40}), tmp_path / "_a.pq")
+            got = annotated(tmp_path / "_a.pq", tmp_path, gamma=1, chunk_rows=7, cluster=cluster.scheduler_address)
+            assert got["returns"].tolist() == (4 - rows % 4).tolist()
     assert killed == [True]
