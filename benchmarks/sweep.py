@@ -16,8 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxreturns as jr
-from jaxreturns.bench import cases, peers, race
-from jaxreturns.bench.report import NEAR_FLOOR
+from jaxreturns.bench import cases, peers
+from jaxreturns.bench.floor import memory_floor
+from jaxreturns.bench.timing import time_calls
 
 INTERFACES = ["eager", "numpy", "jit", "vmap", "gradient", *(["torch"] if importlib.util.find_spec("torch") else [])]
 OPTIONS = ["truncation", "mask", "per-step gamma", "dt", "bfloat16", "three batch axes", "time in the middle"]
@@ -70,10 +71,9 @@ def through(interface, name, arrays, settings):
     if interface == "torch":
         import torch
 
-        from jaxreturns.torch import with_few_lengths
+        import jaxreturns.torch as jt
 
-        wrapped = with_few_lengths(function.func)
-        return functools.partial(wrapped, **jax.tree.map(torch.tensor, arrays), **settings)
+        return functools.partial(operator.attrgetter(name)(jt), **jax.tree.map(torch.tensor, arrays), **settings)
     placed = jax.device_put(arrays)
     if interface == "vmap":
         batch_axis = 1 - settings["time_axis"]
