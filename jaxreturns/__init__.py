@@ -33,10 +33,10 @@ from jaxreturns._src.helpers.horizons import (
     discount_rate,
     geometric_return,
     horizon,
-    intervals,
     rate_for_horizon,
 )
 from jaxreturns._src.helpers.reward_scaling import scale_rewards
+from jaxreturns._src.helpers.timestamps import intervals
 from jaxreturns._src.helpers.whitening import moments, normalize
 from jaxreturns.types import Advantages, EpisodeTotals, Moments, NStep, Running, RunningScale, ScaledRewards
 

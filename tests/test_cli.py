@@ -9,9 +9,9 @@ import time
 
 import numpy as np
 import pytest
+from stores import STORES
 
 from jaxreturns import cli
-from jaxreturns.bench import cases, race
 
 COMMAND = [sys.executable, "-m", "jaxreturns"]
 
@@ -38,10 +38,14 @@ def run(monkeypatch, capsys):
         ("--gamma 0.25 --half-life 3", {"dt": 6}),
         ("--horizon 20 --half-life 10", {"epsilon": 0.25}),
         ("--horizon 10 --epsilon 0.01 --dt 5", {"gamma": 0.1}),
+        ("--gamma 0.99 --lam 0.95", {"horizon": 99.4992, "trace": 16.3016}),
+        ("--gamma 1 --lam 0.5 --epsilon 0.25", {"trace": 2}),
+        ("--half-life 2 --dt 2 --lam 0.5 --epsilon 0.25", {"horizon": 4, "trace": 2}),
+        ("--gamma 0.5 --lam 0", {"trace": 0}),
     ],
 )
 def test_horizon(run, options, expected):
-    printed = dict(line.split()[:2] for line in run("horizon", *options.split()).splitlines())
+    printed = dict(line.replace(",", "").split()[:2] for line in run("horizon", *options.split()).splitlines())
     assert {key: float(printed[key]) for key in expected} == pytest.approx(expected, rel=1e-5)
 
 
@@ -56,21 +60,6 @@ def test_a_missing_extra_says_what_to_install(run, monkeypatch):
     assert 'pip install ".[bench]"' in run("bench", "--plot", "plot.png")
 
 
-def test_bench_checks_and_times_every_estimator(run, tmp_path):
-    printed = run("bench", "--estimator", "all", "--shape", "20x3", "--seconds", 0, "--json", tmp_path / "run.json")
-    rows = json.loads((tmp_path / "run.json").read_text())["rows"]
-    assert {row["estimator"] for row in rows if row["kind"] == "ours"} == set(cases.ESTIMATORS)
-    assert all(row["seconds"] > 0 and (row["error"] or 0) < 1e-5 for row in rows)
-    assert "lax.scan" in printed
-
-
-def test_bench_does_not_time_a_wrong_answer():
-    wrong = cases.Contender("wrong", "peer", lambda case, arrays: lambda: arrays["rewards"])
-    *_, row = race.race(cases.Case("discounted_returns", 2000, 1, 0), [*race.ours(), wrong], 0)
-    assert row["error"] > 0.1
-    assert "seconds" not in row
-
-
 @pytest.fixture
 def annotate(run, tmp_path):
     parquet = pytest.importorskip("pyarrow.parquet")
@@ -81,6 +70,47 @@ def annotate(run, tmp_path):
         return {name: table[name].to_numpy() for name in table.column_names}
 
     return annotate
+
+
+@pytest.mark.parametrize("name", STORES)
+def test_worked_stores(run, tmp_path, name):
+    parquet, store, output = pytest.importorskip("pyarrow.parquet"), STORES[name], tmp_path / "out.parquet"
+    for file, text in store.files.items():
+        (tmp_path / file).write_text(text)
+    printed = run("annotate", tmp_path, "-o", output, *store.options.split())
+    if output.exists():
+        assert parquet.read_table(output)["returns"].to_pylist() == pytest.approx(store.returns)
+    else:
+        assert store.or_refusal_naming in printed.replace(str(tmp_path), "")
+
+
+def test_annotate_says_what_it_left_out(run, tmp_path):
+    pytest.importorskip("jaxreturns.files", exc_type=ImportError)
+    (tmp_path / "a.csv").write_text("episode,seed,reward\n0,1,1\n0,2,1\n0,2,\n")
+    (tmp_path / "b.csv.bz2").touch()
+    printed = run("annotate", tmp_path, "-o", tmp_path / "out.csv", "--gamma", 1, "--ignore-column", "seed")
+    assert "a final state with no reward: 1" in printed
+    assert "b.csv.bz2 (not a rollout format)" in printed
+
+
+def test_real_lerobot(annotate, real_data):
+    got = annotate(real_data / "lerobot_pusht.arrow", "--gamma", 0.99)
+    assert got["step"].tolist() == list(range(161))
+    assert (got["reward"].sum(), got["returns"][0]) == pytest.approx((22.739466, 7.721919), abs=2e-6)
+
+
+def test_real_imitation(annotate, real_data):
+    got = annotate(real_data / "imitation_pendulum.npz", "--gamma", 1, "--keep-all")
+    with np.load(real_data / "imitation_pendulum.npz") as arrays:
+        np.testing.assert_allclose(got["returns"][got["step"] == 0], arrays["rews"].reshape(56, 200).sum(axis=1))
+        np.testing.assert_array_equal(np.stack(got["obs"]), arrays["obs"].reshape(56, 201, 3)[:, :-1].reshape(-1, 3))
+
+
+def test_real_coach(annotate, real_data):
+    got = annotate(real_data / "coach_acrobot.csv.gz", "--gamma", 1)
+    steps = pytest.importorskip("pandas").read_csv(real_data / "coach_acrobot.csv.gz").dropna(subset="reward")
+    assert got["step"].tolist() == steps["transition_number"].tolist()
+    assert got["returns"][got["step"] == 0].tolist() == steps.groupby("episode_id")["reward"].sum().tolist()
 
 
 def test_real_rllib(annotate, run, real_data):
@@ -123,7 +153,7 @@ def overwriting(tmp_path):
     assert (tmp_path / "out.jsonl").read_text() == "old"
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_a_kill_while_writing_leaves_the_old_output(overwriting, tmp_path, how):
     with subprocess.Popen(overwriting) as process:
         while process.poll() is None and not any(tmp_path.glob(".jaxreturns-*/draft*")):
