@@ -42,7 +42,8 @@ class FewShapes:
 
     def call(self, function: Callable[..., Any], given: Arguments) -> Any:
         first = given.get(self.padding.owner)
-        if not isinstance(first, Tensor):
+        # Padding would move packed sequences away from their offsets.
+        if not isinstance(first, Tensor) or given.get("offsets") is not None:
             return function(**given)
         shape = tuple(first.shape)
         time_axis = find_time_axis(given.get("time_axis"), len(shape)) if self.has_time else None
