@@ -6,8 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import jax
 import numpy as np
 from jax import Array
-
-from jaxreturns._src import host
+from jax.core import Tracer
 
 Data: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
 """A number, a list, a NumPy array or a JAX array."""
@@ -66,15 +65,22 @@ class Moments(NamedTuple):
         Moments(count=4, mean=4.0, variance=5.0)
         """
         parts = (*self, *other)
-        if len(sizes := {tuple(np.shape(x)) for x in parts} - {()}) > 1:
-            raise ValueError(f"merge: the moments have the shapes {sorted(sizes)}. Make both with the same axis=.")
-        on_devices = [x for x in parts if isinstance(x, Array)]
-        place = host.place_for(on_devices) if on_devices else None
-        if place is None:
+        shapes = [tuple(x.shape) for x in parts if getattr(x, "ndim", 0)]
+        if any(shape != shapes[0] for shape in shapes):
+            raise ValueError(
+                f"merge: the moments have shapes {shapes[0]} and {shapes[-1]}. Make both with the same axis=."
+            )
+        of_jax = [x for x in parts if isinstance(x, Array)]
+        if not of_jax or not all(map(_is_on_one_cpu, of_jax)):
             return Moments(*_merged(*parts))
-        dtype = np.result_type(np.float32, *(x.dtype for x in on_devices if x.dtype.kind == "f"))
-        merged = _merged(*(np.asarray(x, np.float64) for x in parts))
-        return Moments(*(place.as_jax(np.asarray(x, dtype)) for x in merged))
+        # JAX would compile each operator for each shape.
+        dtype = np.result_type(np.float32, *(x.dtype for x in of_jax if x.dtype.kind == "f"))
+        merged = [np.asarray(x, dtype) for x in _merged(*(np.asarray(x, np.float64) for x in parts))]
+        return Moments(*jax.device_put(merged, next((x.sharding for x in of_jax if x.committed), None)))
+
+
+def _is_on_one_cpu(x: Array) -> bool:
+    return not isinstance(x, Tracer) and [device.platform for device in x.devices()] == ["cpu"]
 
 
 def _merged(count: Any, mean: Any, variance: Any, other_count: Any, other_mean: Any, other_variance: Any) -> Any:

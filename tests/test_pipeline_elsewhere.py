@@ -90,7 +90,7 @@ def test_cpu_tensors_compile_nothing(torch, jt, dtype):
 
 def test_tensors_that_are_padded_as_on_a_card(torch, jt, monkeypatch):
     monkeypatch.setattr("jaxreturns._src.backends.cpu.NAMES", ())
-    monkeypatch.setattr("jaxreturns.torch.lengths.EXACT_LENGTHS", 0)
+    monkeypatch.setattr("jaxreturns.torch.lengths.EXACT_SIZES", 0)
     results = pipeline(jt, {name: torch.as_tensor(x) for name, x in inputs().items()})
     monkeypatch.undo()
     assert_close(jax.tree.map(lambda x: x.numpy(), results), pipeline(jr, inputs()))
@@ -105,3 +105,16 @@ def test_autograd(torch, jt):
 
     assert torch.autograd.gradcheck(call, [x], fast_mode=True)
     assert torch.autograd.gradcheck(lambda x: jt.episode_totals(x, terminated=x > 1).returns, [x], fast_mode=True)
+
+
+def test_torch_compile(torch, jt):
+    tensors = {name: torch.as_tensor(x) for name, x in inputs().items()}
+    compiled = torch.compile(lambda x: pipeline(jt, x), backend="aot_eager", fullgraph=True)
+    assert_close(jax.tree.map(lambda x: x.numpy(), compiled(tensors)), pipeline(jr, inputs()))
+
+
+def test_nested_tensors(torch, jt):
+    nested = torch.nested.nested_tensor([torch.tensor([1.0]), torch.tensor([3.0, 5, 7])], layout=torch.jagged)
+    assert [x.item() for x in jt.moments(nested)] == [4, 4, 5]
+    with pytest.raises(ValueError, match="takes no nested tensors"):
+        jt.scale_rewards(nested, gamma=1, time_axis=1)
