@@ -68,6 +68,8 @@ def test_flags_by_step_beside_several_heads(shape):
         lambda x, flags: jr.episode_totals(x, terminated=flags, time_axis=1),
         lambda x, flags: jr.scale_rewards(x, gamma=1, truncated=flags, time_axis=1),
         lambda x, flags: jax.jit(lambda f: jr.discounted_returns(x, gamma=1, terminated=f, time_axis=1))(flags),
+        lambda x, flags: jr.linear_recurrence(1, x, cut=flags, time_axis=1),
+        lambda x, flags: jr.intervals(x, ends=flags, time_axis=1),
         lambda x, flags: jr.check_rollout(x, terminated=flags, time_axis=1),
         lambda x, flags: adapters.reset_mask(x, flags, previous_end=0, time_axis=1),
         lambda x, flags: adapters.next_values(
@@ -253,6 +255,7 @@ def test_no_setting_is_read_for_its_truth(name, call, value):
         (lambda: jr.group_advantages([1, 2], group_size=0), "at least 1"),
         (lambda: jr.group_advantages([1, 2, 3], group_size=2), "does not divide"),
         (lambda: jr.group_advantages([1, 2], group_size=2, mask=[1, 0.5]), r"mask\[1\] is 0.5"),
+        (lambda: jr.choose_backend((2,), platform="CPU"), "platform is 'CPU'"),
         (lambda: jr.normalize([1, 2], eps=-1), "eps is -1"),
         (lambda: jr.normalize([1, 2], eps=True), "single number"),
         (lambda: jr.normalize([1, 2], axis_name="data"), "no shard_map"),

@@ -81,5 +81,7 @@ def choose_backend(shape: Sequence[int], *, time_axis: int = 0, platform: str | 
     >>> choose_backend((128, 1024), platform="cpu"), choose_backend((128, 1024), platform="gpu")
     ('kernel', 'blocked')
     """
+    if platform not in (None, "cpu", "gpu", "cuda", "rocm", "tpu") and platform != jax.default_backend():
+        raise ValueError(f"choose_backend: platform is {platform!r}. Write one of 'cpu', 'gpu', 'tpu'.")
     del shape  # One back end is the fastest on every shape that has been measured.
     return _automatic(Site(time_axis, platform or jax.default_backend()))

@@ -44,5 +44,5 @@ def _linear_recurrence(steps: Steps) -> Array:
     return steps.solve(offsets, gain, steps.flag("cut"), steps.per_trajectory("initial"))[0]
 
 
-_KINDS = {"a": kinds.GAIN, "b": kinds.VALUE, "cut": kinds.FLAG, "initial": kinds.TRAJECTORY}
+_KINDS = {"a": kinds.GAIN, "b": kinds.VALUE, "cut": kinds.END_FLAG, "initial": kinds.TRAJECTORY}
 LINEAR_RECURRENCE = Estimator(linear_recurrence, _linear_recurrence, needs=[], own_kinds=_KINDS, owner="b")

@@ -38,7 +38,7 @@ def intervals(
     times = _as_numpy(timestamps)
     axis = shapes.find_time_axis("timestamps", times.shape, time_axis)
     ended = arrays.as_flags("ends", False if ends is None else ends)
-    shapes.require_fit("ends", np.shape(ended), "timestamps", times.shape)
+    shapes.require_end_flags("ends", np.shape(ended), "timestamps", times.shape, axis)
     if times.size == 0:
         return np.zeros(times.shape)
 
