@@ -203,6 +203,25 @@ def test_no_clipping(clip):
     assert scaled[0] == pytest.approx(50 / (1e-4 * 2501) ** 0.5, rel=1e-3)
 
 
+def test_advice_in_words():
+    returns, rewards = jr.discounted_returns, np.array([1.0, 2, 4])
+    assert advice("(Pad them)", returns, [[1, 2], [4]], gamma=1, time_axis=1)
+    assert returns([[1, 2], [4, 9]], mask=[[1, 1], [1, 0]], gamma=1, time_axis=1).tolist() == [[3, 2], [4, 0]]
+
+    assert advice("(continuing goes in gamma)", returns, rewards, terminated=[0, 0.5, 0], gamma=1)
+    assert returns(rewards, gamma=[1, 0.5, 1]).tolist() == [5, 4, 4]
+
+    assert advice(r"(continuous_discount\(dt, rate=)", returns, rewards, gamma=math.log(4))
+    unfinished = jr.continuous_discount(0.5, rate=math.log(4))
+    kind = advice(r"reward_kind='(\w+)' if rewards are per unit", returns, rewards, gamma=unfinished)
+    gamma = jr.continuous_discount(0.5, rate=math.log(4), reward_kind=kind)
+    assert_close(returns(rewards, gamma=gamma), np.array([0.75, 1, 1]))
+
+    x = np.array([[0.0, 10], [2, 30]])
+    assert advice("(the same axis=)", jr.normalize, x, moments=jr.moments(x, axis=0))
+    assert jr.normalize(x, moments=jr.moments(x, axis=0), axis=0).tolist() == [[-1, -1], [1, 1]]
+
+
 def test_static_settings():
     def transitions(n):
         return jr.n_step_transitions([1, 2, 4], gamma=1, n=n).rewards
