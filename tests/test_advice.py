@@ -213,7 +213,7 @@ def test_advice_in_words():
 
     assert advice(r"(continuous_discount\(dt, rate=)", returns, rewards, gamma=math.log(4))
     unfinished = jr.continuous_discount(0.5, rate=math.log(4))
-    kind = advice(r"reward_kind='(\w+)' if rewards are per unit", returns, rewards, gamma=unfinished)
+    kind = advice(r"reward_kind='(\w+)'\) if rewards are per unit", returns, rewards, gamma=unfinished)
     gamma = jr.continuous_discount(0.5, rate=math.log(4), reward_kind=kind)
     assert_close(returns(rewards, gamma=gamma), np.array([0.75, 1, 1]))
 
