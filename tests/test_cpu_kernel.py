@@ -73,7 +73,7 @@ def many_threads(fresh):
 @pytest.mark.parametrize("time_axis", [0, 1])
 def test_every_tail_on_every_processor(processor, name, time_axis):
     lanes = processor.lanes
-    for size in (1, 2, lanes - 1, lanes, lanes + 1, 2 * lanes + 3):
+    for size in (1, 2, lanes - 1, lanes, lanes + 1, 2 * lanes - 1, 2 * lanes, 4 * lanes + 3):
         data = rollout((5, size), time_axis, seed=size)
         gamma = jr.continuous_discount(np.abs(data["q_values"]), rate=0.2, reward_kind="rate")
         assert_matches_reference(name, arguments(name, data, bootstrap="last_value", gamma=gamma))

@@ -62,7 +62,8 @@ def test_language_model():
 def test_continuous_time(tmp_path):
     printed = run("continuous_time", "--quick", "--plot", tmp_path / "plot.png", needs=["matplotlib"])
     assert re.findall("sampling: (.*)", printed) == ["far far near", "far far far"]
-    assert all(float(fine) < float(coarse) / 20 for coarse, fine in re.findall(r"error (\S+) at .*, (\S+) at", printed))
+    errors = re.findall(r"error (\S+) at .*, (\S+) at", printed)
+    assert [float(fine) < float(coarse) / 20 for coarse, fine in errors] == [True] * 3
 
 
 @pytest.mark.parametrize(

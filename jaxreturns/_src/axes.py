@@ -1,6 +1,6 @@
 """Shapes, and moving whole arrays along their time axis."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ Shape = tuple[int, ...]
 
 def full_shape(operands: Any) -> Shape:
     """The shape that every array in a pytree broadcasts to."""
-    return lax.broadcast_shapes(*(x.shape for x in jax.tree.leaves(operands)))
+    return cast(Shape, lax.broadcast_shapes(*(x.shape for x in jax.tree.leaves(operands))))
 
 
 def one_row(shape: Shape, axis: int) -> Shape:

@@ -1,12 +1,15 @@
 """Code on single numbers as a flat list of operations, with repeats merged."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax import Array
 from jax._src.core import Jaxpr, Literal  # jax.extend has them too, but takes longer to import than this package.
+
+Structure: TypeAlias = Any
+"""A pytree's, which JAX does not export as a type."""
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 _NO_CHANGE = {"broadcast_in_dim", "copy", "reduce_sum", "reshape", "reshard", "squeeze", "stop_gradient"}

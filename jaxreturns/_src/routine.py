@@ -13,10 +13,9 @@ import numpy as np
 from jax import Array
 from jax._src.core import Primitive  # jax.extend has it too, but takes longer to import than this package.
 from jax.core import ShapedArray
-from jax.tree_util import PyTreeDef
 
 from jaxreturns._src.axes import Shape, solved_last
-from jaxreturns._src.graph import Graph
+from jaxreturns._src.graph import Graph, Structure
 from jaxreturns._src.recurrence import SHORT_WINDOW, Span, Sweep, Window
 
 Rule = Callable[[list[Array], Sweep], Any]
@@ -47,7 +46,7 @@ class Outline(NamedTuple):
 
     graph: Graph
     results: tuple[Slot, ...]
-    structure: PyTreeDef
+    structure: Structure
     links: tuple[np.dtype, ...]
     """The dtype of what each call of `solve` or `shift` hands from row to row."""
 
@@ -134,7 +133,7 @@ def solving(span: Span, reverse: bool) -> tuple[Routine, list[Array]]:
 
 
 @functools.cache
-def _solving(structure: PyTreeDef, slots: tuple[Slot, ...], reverse: bool) -> Routine:
+def _solving(structure: Structure, slots: tuple[Slot, ...], reverse: bool) -> Routine:
     def rule(operands: list[Array], sweep: Sweep) -> Array:
         span = structure.unflatten(operands)
         if is_float(span.offset.dtype):
@@ -169,7 +168,7 @@ class Reach(NamedTuple):
 
     kind: str
     """`"solve"`, `"following"` (the second result of a solve), `"shift"`, `"window"`, `"row_number"` or `"length"`."""
-    arguments: PyTreeDef
+    arguments: Structure
     """The structure of the call's arguments, whose leaves are the node's inputs."""
 
 

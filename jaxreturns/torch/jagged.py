@@ -7,8 +7,7 @@ import jax
 import torch  # pyright: ignore[reportMissingImports]
 from torch import Tensor  # pyright: ignore[reportMissingImports]
 
-from jaxreturns.torch.lengths import Arguments, Padding, find_time_axis, full_mask
-from jaxreturns.types import NStep
+from jaxreturns.torch.lengths import Arguments, Padding, counted_from, find_time_axis, full_mask
 
 
 def is_nested(value: Any) -> bool:
@@ -71,9 +70,7 @@ class _Group:
             mask = full_mask(dense.get("mask"), dense[self.padding.owner])
             dense["mask"] = torch.where(self._spread(self.real, first), mask, torch.zeros_like(mask))
         results = function(**dense)
-        if isinstance(results, NStep):
-            return results._replace(index=(results.index - self._spread(self.before, first)) * (results.steps > 0))
-        return results
+        return counted_from(self._spread(self.before, first), results)
 
     def _dense(self, x: Any) -> Any:
         if is_nested(x):

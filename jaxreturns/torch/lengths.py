@@ -66,9 +66,7 @@ class FewShapes:
             results = function(**padded)
         except ValueError:
             return function(**given)  # Its refusal speaks of the shapes that were given.
-        if isinstance(results, NStep) and time_axis is not None:
-            results = results._replace(index=(results.index - extras[time_axis]) * (results.steps > 0))
-        return jax.tree.map(lambda y: _trim(y, by_rank), results)
+        return jax.tree.map(lambda y: _trim(y, by_rank), counted_from(0 if front is None else extras[front], results))
 
     def _padded_size(self, axis: int, size: int) -> int:
         if len(self.seen[axis]) < EXACT_SIZES:
@@ -80,6 +78,13 @@ def find_time_axis(time_axis: Any, rank: int) -> int | None:
     """`None` if the function will refuse it."""
     axis = 0 if time_axis is None and rank == 1 else time_axis
     return axis % rank if isinstance(axis, int) and -rank <= axis < rank else None
+
+
+def counted_from(first_row: Any, results: Any) -> Any:
+    """`results`, with any row numbers in them counted from the first real row."""
+    if not isinstance(results, NStep):
+        return results
+    return results._replace(index=(results.index - first_row) * (results.steps > 0))
 
 
 def full_mask(mask: Any, like: Tensor) -> Tensor:

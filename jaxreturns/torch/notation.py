@@ -5,13 +5,14 @@ import enum
 import functools
 import typing
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch  # pyright: ignore[reportMissingImports]
 from torch import Tensor  # pyright: ignore[reportMissingImports]
 
 import jaxreturns
+from jaxreturns import types
 from jaxreturns.torch.deferral import Deferred
 
 
@@ -34,11 +35,11 @@ def write(value: Any, parts: Parts) -> str:
     if value is None or isinstance(value, bool | str):
         return f"('literal', {value!r})"
     if isinstance(value, int | torch.SymInt):
-        parts.integers.append(value)
+        parts.integers.append(cast(int, value))
         return "('integer',)"
     if isinstance(value, float | torch.SymFloat):
         # As a product, a float stays an input of the compiled graph.
-        parts.constants.append(torch.ones((), dtype=torch.float64, device="cpu") * value)
+        parts.constants.append(torch.ones((), dtype=torch.float64, device="cpu") * cast(float, value))
         return "('number',)"
     if isinstance(value, Deferred):
         return f"('call', {value.function.__name__!r}, {write((value.args, value.kwargs), parts)})"
@@ -72,7 +73,7 @@ def read(text: str, tensors: Sequence[Any], constants: Sequence[np.ndarray], int
         items = [build(*item) for item in contents[0]]
         if kind == "list":
             return items
-        return getattr(jaxreturns.types, kind)(*items) if hasattr(jaxreturns.types, kind) else tuple(items)
+        return getattr(types, kind)(*items) if hasattr(types, kind) else tuple(items)
 
     return build(*_parsed(text))
 

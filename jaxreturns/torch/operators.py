@@ -117,8 +117,8 @@ class _Differentiable(torch.autograd.Function):
         return None, *_derivative(ctx, "vjp", cotangents, ctx.needs_input_grad[1:])
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        return tuple(_derivative(ctx, "jvp", tangents[: ctx.call.tensors], ctx.floats))
+    def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        return tuple(_derivative(ctx, "jvp", tangents[1 : 1 + ctx.call.tensors], ctx.floats))
 
 
 def _derivative(ctx: Any, kind: str, given: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:

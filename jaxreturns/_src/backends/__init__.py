@@ -78,6 +78,9 @@ def choose_backend(shape: Sequence[int], *, time_axis: int = 0, platform: str | 
         time_axis: which axis of `shape` is time.
         platform: `"cpu"`, `"gpu"` or `"tpu"`. The default is JAX's own.
 
+    Returns:
+        The back end's name.
+
     >>> choose_backend((128, 1024), platform="cpu"), choose_backend((128, 1024), platform="gpu")
     ('kernel', 'blocked')
     """

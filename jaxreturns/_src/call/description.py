@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import Array
-from jax.tree_util import PyTreeDef
 
 from jaxreturns._src.call.contract import Contract, Inputs
 from jaxreturns._src.convention import Argument, Steps
+from jaxreturns._src.graph import Structure
 from jaxreturns._src.recurrence import Sweep, keep_where
 from jaxreturns._src.routine import Final, Routine, Slot
 
@@ -30,7 +30,7 @@ class Given(NamedTuple):
     """One input. Its arrays are the routine's operands, in order."""
 
     name: str
-    structure: PyTreeDef
+    structure: Structure
     dtypes: tuple[np.dtype, ...]
     is_scalar: bool
     is_checked: bool

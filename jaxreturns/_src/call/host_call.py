@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.core import ShapedArray, Tracer
-from jax.tree_util import PyTreeDef
 
 from jaxreturns._src import host
 from jaxreturns._src.axes import Shape
@@ -21,6 +20,7 @@ from jaxreturns._src.call.arrays import Refusal
 from jaxreturns._src.call.description import Definition, Given, rebuilt, routine_for, without_steps
 from jaxreturns._src.call.kinds import SETTINGS
 from jaxreturns._src.call.shapes import batch_shape, find_time_axis
+from jaxreturns._src.graph import Structure
 
 Form = tuple[Any, ...]
 """For each argument: its name, with its structure if it has parts, or with its type and value if it is a setting."""
@@ -104,13 +104,13 @@ class _Call(NamedTuple):
     """The argument that each operand is part of."""
     ranges: tuple[tuple[int, Callable[[float], bool]], ...]
     """For each plain number that has a range, its place among the operands and the test."""
-    structure: PyTreeDef
+    structure: Structure
 
 
 @functools.lru_cache(maxsize=256)
 def _prepare(
     definition: Definition, form: Form, memory: tuple[Memory, ...], float64_allowed: bool, for_guest: bool
-) -> tuple[Callable[..., Any], list[ShapedArray], Any, PyTreeDef] | None:
+) -> tuple[Callable[..., Any], list[ShapedArray], Any, Structure] | None:
     """The launch for these shapes, the types of its results, and the call's `ranges` and `structure`."""
     types = tuple([x and (x[0], not x[1], x[3]) for x in memory])
     call = _describe(definition, form, types, float64_allowed, for_guest)

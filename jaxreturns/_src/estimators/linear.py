@@ -33,6 +33,9 @@ def linear_recurrence(
         time_axis: required above rank 1.
         backend: `"auto"`, `"scan"`, `"blocked"` or `"kernel"`.
 
+    Returns:
+        y_t for each row.
+
     >>> print(linear_recurrence(0.5, [8, 0, 0, 1], reverse=False))
     [8. 4. 2. 2.]
     """

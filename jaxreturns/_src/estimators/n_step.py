@@ -30,7 +30,15 @@ def n_step_returns(
 
         G_t = R_{t+1} + γ R_{t+2} + ... + γ^(n−1) R_{t+n} + γ^n V'_{t+n−1}
 
-    `n` is static. Give `next_values`, or `values` and `last_value`. See `help(jaxreturns)` for the keywords.
+    Args:
+        rewards: R_{t+1}: what each step earned. It sets the shape of the results.
+        values: V(S_t). Needed only with `last_value`.
+        n: the most steps in a window. It is static.
+        next_values, last_value: the successor's value, at each step or after the last row. Give one.
+        gamma and the other keywords: as for every estimator. See `help(jaxreturns)`.
+
+    Returns:
+        G_t for each step.
 
     >>> print(n_step_returns([1, 2, 4], next_values=[8, 8, 8], n=2, gamma=0.5))
     [4. 6. 8.]
@@ -61,9 +69,14 @@ def n_step_transitions(
 ) -> NStep:
     """Each row's n-step window without its bootstrap, for a replay buffer to store.
 
-    Returns the discounted sum of its rewards, the discount for the bootstrap (0 after a
-    termination), the row of its last step and its number of steps. All are 0 on a masked row.
-    See `help(jaxreturns)` for the keywords.
+    Args:
+        rewards: R_{t+1}: what each step earned. It sets the shape of the results.
+        n: the most steps in a window. It is static.
+        gamma and the other keywords: as for every estimator. See `help(jaxreturns)`.
+
+    Returns:
+        `NStep(rewards, discounts, index, steps)`: each window's discounted sum of rewards, the discount for its
+        bootstrap (0 after a termination), the row of its last step and its number of steps. All are 0 on a masked row.
 
     >>> window = n_step_transitions([1, 2, 4], n=2, gamma=0.5)
     >>> print(window.rewards, window.discounts, window.index, window.steps)

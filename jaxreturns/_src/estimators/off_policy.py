@@ -36,8 +36,17 @@ def vtrace(
         targets = D + V
         advantages = min(max_pg_rho, ρ_t) (δ_t + γ_t λ_t D_{t+1})
 
-    `log_ratios` is log π(a|s) − log μ(a|s), the target policy over the behaviour policy.
-    Give one of `next_values` and `last_value`. See `help(jaxreturns)` for the other keywords.
+    Args:
+        rewards: R_{t+1}: what each step earned. It sets the shape of the results.
+        values: V(S_t), the value of the state that each step started from.
+        log_ratios: log π(a|s) − log μ(a|s) of each row's own action: the target policy over the behaviour policy.
+        lam: λ, in any form that `gamma` takes. `lam[t]` weights the link from row `t` to the next.
+        max_rho, max_c, max_pg_rho: the clips in the equations. `math.inf` means none.
+        next_values, last_value: the successor's value, at each step or after the last row. Give one.
+        gamma and the other keywords: as for every estimator. See `help(jaxreturns)`.
+
+    Returns:
+        `Advantages(advantages, targets)`, each with an entry for each step.
 
     >>> print(vtrace([1, 1], [2, 4], last_value=8, log_ratios=[0, 5], gamma=0.5).targets)
     [3.5 5. ]
@@ -76,8 +85,16 @@ def retrace(
 
         G_t = R_{t+1} + γ_t (V'_t + λ_t min(1, ρ_{t+1}) (G_{t+1} − Q_{t+1}))
 
-    `q_values` is Q of the action taken, and `next_values` the target policy's expected Q at the
-    successor. `log_ratios[t]` belongs to row `t`'s own action. See `help(jaxreturns)` for the other keywords.
+    Args:
+        rewards: R_{t+1}: what each step earned. It sets the shape of the results.
+        q_values: Q of the action that each step took.
+        next_values: the target policy's expected Q at each step's successor.
+        log_ratios: log π(a|s) − log μ(a|s) of each row's own action: the target policy over the behaviour policy.
+        lam: λ, in any form that `gamma` takes. `lam[t]` weights the link from row `t` to the next.
+        gamma and the other keywords: as for every estimator. See `help(jaxreturns)`.
+
+    Returns:
+        G_t for each step.
 
     >>> print(retrace([1, 1], [2, 4], next_values=[3, 8], log_ratios=0, gamma=0.5))
     [3. 5.]

@@ -27,8 +27,13 @@ def discounted_returns(
 
         G_t = R_{t+1} + γ_t G_{t+1}
 
-    At a truncation or the last row it bootstraps from `next_values` or `last_value`, or from 0
-    if neither is given. See `help(jaxreturns)` for the keywords.
+    Args:
+        rewards: R_{t+1}: what each step earned. It sets the shape of the results.
+        next_values, last_value: what to bootstrap from at a truncation or the last row. Without either, 0.
+        gamma and the other keywords: as for every estimator. See `help(jaxreturns)`.
+
+    Returns:
+        G_t for each step.
 
     >>> print(discounted_returns([1, 2, 4, 8], terminated=[0, 1, 0, 0], gamma=0.5))
     [2. 2. 8. 8.]
@@ -67,7 +72,15 @@ def gae(
         A_t = δ_t + γ_t λ_t A_{t+1}
         targets = A + V
 
-    Give one of `next_values` and `last_value`. See `help(jaxreturns)` for the keywords.
+    Args:
+        rewards: R_{t+1}: what each step earned. It sets the shape of the results.
+        values: V(S_t), the value of the state that each step started from.
+        lam: λ, in any form that `gamma` takes. `lam[t]` weights the link from row `t` to the next.
+        next_values, last_value: the successor's value, at each step or after the last row. Give one.
+        gamma and the other keywords: as for every estimator. See `help(jaxreturns)`.
+
+    Returns:
+        `Advantages(advantages, targets)`, each with an entry for each step.
 
     >>> print(gae([1, 2, 3], [1, 1, 1], last_value=8, gamma=0.5, lam=1).advantages)
     [2.75 4.5  6.  ]
@@ -103,7 +116,15 @@ def lambda_returns(
 
         G_t = R_{t+1} + γ_t ((1 − λ_t) V'_t + λ_t G_{t+1})
 
-    Give `next_values`, or `values` and `last_value`. See `help(jaxreturns)` for the keywords.
+    Args:
+        rewards: R_{t+1}: what each step earned. It sets the shape of the results.
+        values: V(S_t). Needed only with `last_value`.
+        lam: λ, in any form that `gamma` takes. `lam[t]` weights the link from row `t` to the next.
+        next_values, last_value: the successor's value, at each step or after the last row. Give one.
+        gamma and the other keywords: as for every estimator. See `help(jaxreturns)`.
+
+    Returns:
+        G_t for each step.
 
     >>> print(lambda_returns([1, 1, 1], next_values=[2, 4, 8], gamma=0.5, lam=0.5))
     [2.3125 3.25   5.    ]

@@ -22,8 +22,16 @@ def episode_totals(
 ) -> EpisodeTotals:
     """Each episode's undiscounted return and length, at its flagged row and 0 elsewhere.
 
-    Masked rows add to neither, but a flag on one still reports its episode. Pass the result's
-    `running` to the next window's call, to carry unfinished episodes over.
+    Args:
+        rewards: what each step earned.
+        terminated, truncated: either ends an episode.
+        mask: false rows add to neither total, but a flag on one still reports its episode.
+        running: the last window's `running`, to carry its unfinished episodes over.
+        time_axis: required above rank 1.
+
+    Returns:
+        `EpisodeTotals(returns, lengths, running)`. The first two have an entry for each step, and `running` has
+        the return and length so far of each trajectory's unfinished episode.
 
     >>> first = episode_totals([1, 2, 4], terminated=[0, 1, 0])
     >>> second = episode_totals([8], terminated=[1], running=first.running)

@@ -26,7 +26,7 @@ from jaxreturns._src.transforms.whole_arrays import ArraySweep, run_on_device
 from jaxreturns.types import Backend
 
 
-def run_routine(routine: Routine, operands: Sequence[Array], axis: int, backend: Backend) -> list[Array]:
+def run_routine(routine: Routine, operands: Sequence[Array | np.ndarray], axis: int, backend: Backend) -> list[Array]:
     """The routine's results, under any transformation, on any devices.
 
     Operands are scalars, or of one rank with size-1 axes allowed, and not empty. Results have their
@@ -178,8 +178,8 @@ def _lower(platform: str | None, context: Any, *operands: Any, routine: Routine,
     module = context.module_context
     # There are none to share among inside shard_map, or when exporting for an abstract mesh.
     devices = getattr(module.axis_context, "device_assignment", None) or ()
-    platform = platform or (context.platforms or module.platforms)[0]
-    site = Site(axis, platform, portable=module.lowering_parameters.for_export, device=next(iter(devices), None))
+    target: str = platform or (context.platforms or module.platforms)[0]
+    site = Site(axis, target, portable=module.lowering_parameters.for_export, device=next(iter(devices), None))
     local = functools.partial(run_on_device, routine, backend)
 
     def run(*operands: Array) -> list[Array]:

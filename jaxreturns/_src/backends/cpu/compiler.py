@@ -42,15 +42,11 @@ def machine_code(source: str, target: Target, optimize: bool) -> bytes:
     machine, module = _machine(target, optimize), binding.parse_assembly(source)
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     if optimize:
-        # The code is written as vectors already. LLVM's full pipeline takes longer, and finds nothing more.
-        passes = binding.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_instruction_combine_pass()
-        passes.add_simplify_cfg_pass()
-        passes.add_loop_rotate_pass()
-        passes.add_new_gvn_pass()
-        passes.add_aggressive_dce_pass()
-        passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+        # The code is written as vectors already, so the first level finds all that there is to find.
+        options = binding.create_pipeline_tuning_options(speed_level=1)
+        options.loop_unrolling = options.loop_vectorization = options.loop_interleaving = False
+        builder = binding.create_pass_builder(machine, options)
+        builder.getModulePassManager().run(module, builder)
     return machine.emit_object(module)
 
 

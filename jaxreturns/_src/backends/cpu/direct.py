@@ -5,7 +5,7 @@ import functools
 import math
 import struct
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,8 +29,8 @@ class Launch(NamedTuple):
     results: list[tuple[Shape, np.dtype, int]]
     """The shape, dtype and bytes of each."""
 
-    def run(self, operands: Sequence[np.ndarray | float]) -> tuple[list[np.ndarray], int]:
-        """The results, and whether the alarm went off."""
+    def run(self, operands: Sequence[Any]) -> tuple[list[np.ndarray], int]:
+        """From arrays and floats: the results, and whether the alarm went off."""
         loop, plan, workspace_bytes, threads, pack, result_types = self
         words, results = [x if type(x) is float else host.address(x) for x in operands], []
         for shape, dtype, size in result_types:

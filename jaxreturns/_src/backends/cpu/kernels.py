@@ -24,7 +24,7 @@ class Kernel(NamedTuple):
 
 def loop_source(variant: Variant, target: Target) -> tuple[str, Demands]:
     module = compiler.new_module()
-    loop = Loop(module, _NAME, variant, target.lanes)
+    loop = Loop(module, _NAME, variant, target)
     handler = Code(module, f"{_NAME}_handler", 1)
     handler.finish(handler.call(call_frame.HANDLE, handler.parameters[0], handler.address_of(loop.code.function)))
     return str(module), loop.demands

@@ -3,16 +3,20 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from llvmlite import ir
 
 from jaxreturns._src.backends.cpu import Access, memory, queues
 from jaxreturns._src.backends.cpu.code import WORD, WORD_BYTES, Code, Value, Variable, Word
-from jaxreturns._src.backends.cpu.lanes import Rows, Trajectories
+from jaxreturns._src.backends.cpu.compiler import Target
+from jaxreturns._src.backends.cpu.lanes import Pick, Rows, Trajectories
 from jaxreturns._src.backends.cpu.layout import FIELD, Demands
 from jaxreturns._src.backends.cpu.operations import BOOL, Vectors, type_name
 from jaxreturns._src.graph import Node
 from jaxreturns._src.routine import Routine, Slot
+
+SEGMENT_ROWS = 4
 
 
 class Variant(NamedTuple):
@@ -31,17 +35,19 @@ class Loop:
     `addresses` has each array's row 0 in the strip's first column. `state` holds the strip's carries between calls.
     """
 
-    def __init__(self, module: ir.Module, name: str, variant: Variant, lanes: int) -> None:
+    def __init__(self, module: ir.Module, name: str, variant: Variant, target: Target) -> None:
         self.routine, self.results, self.along_time, self.accesses = variant
         self.graph, self.reverse = self.routine.outline.graph, self.routine.reverse
         self.code = code = Code(module, name, 7)
+        register = target.lanes // 2  # Of float64.
+        lanes = register * (SEGMENT_ROWS if self.along_time else 2)
         self.vectors = Vectors(code, lanes, self.routine.dtype)
-        self.lanes = (Rows if self.along_time else Trajectories)(self.vectors, self.reverse)
+        self.lanes = Rows(self.vectors, register, self.reverse) if self.along_time else Trajectories(self.vectors)
 
         needed = self.graph.needed_for(self.graph.outputs)
         calls = {place: self.graph.nodes[place] for place in needed if self.graph.nodes[place].operation == "reach"}
         carried = {place: node for place, node in calls.items() if node.detail.kind in ("solve", "shift")}
-        self.carries = {place: Variable(code, self.vectors.type(node.dtype)) for place, node in carried.items()}
+        self.carries = {place: Variable(code, self.lanes.carried.type(node.dtype)) for place, node in carried.items()}
         self.windows = [place for place, node in calls.items() if node.detail.kind == "window"]
         self.demands = Demands(lanes, len(self.carries), len(self.windows), self.routine.window)
         self.alarm = Variable(code, self.vectors.type(BOOL))
@@ -103,7 +109,7 @@ class Loop:
         return [saved.at(number * self.vectors.lanes) for number in range(len(self.carries))]
 
     def _saved_type(self, carry: Variable) -> Value:
-        return self.vectors.type(np.dtype(np.uint8)) if _is_flags(carry) else carry.kind
+        return self.lanes.carried.type(np.dtype(np.uint8)) if _is_flags(carry) else carry.kind
 
     def _start_carries(self, column: Word, columns_left: Word) -> None:
         """Each call's `initial`, which is made from operands that do not change with time."""
@@ -118,7 +124,7 @@ class Loop:
             for number in self.graph.inputs_read([initial]) - inputs.keys():
                 first = self.origins[number] + column * self.column_strides[number]
                 inputs[number] = self._decoded(number, self._load(number, first, live))
-            carry.set(self.vectors.translate(self.graph, [initial], inputs)[0])
+            carry.set(self.lanes.as_carry(self.vectors.translate(self.graph, [initial], inputs)[0]))
         if self.windows:
             with self.code.loop(0, self._queues_a_window(columns_left) * len(self.windows)) as number:
                 queues.empty(self.queues + number * queues.queue_bytes(self.reach))
@@ -165,20 +171,24 @@ class Loop:
         if kind == "length":
             return vectors.repeat_word(self.length)
         if kind == "row_number":
-            offsets = range(vectors.lanes) if self.along_time else [0] * vectors.lanes
+            offsets = self.lanes.places if self.along_time else [0] * vectors.lanes
             return vectors.builder.add(vectors.repeat_word(row), vectors.sequence(offsets))
         if kind == "window":
-            (window, mask), size = arguments, queues.queue_bytes(self.reach)
+            (window, mask), size = jax.tree.map(self.lanes.to_memory, arguments), queues.queue_bytes(self.reach)
             wanted = self._live(left) if mask is None else vectors.builder.and_(self._live(left), mask)
             first = self.queues + self._queues_a_window(left) * size * self.windows.index(place)
             step = self.code.word(0 if self.along_time else size)
-            return queues.push_lanes(vectors, window, wanted, first, step, self.reach, self.reverse)
+            return self.lanes.from_memory(
+                queues.push_lanes(vectors, window, wanted, first, step, self.reach, self.reverse)
+            )
 
         carry = self.carries[place]
         if kind == "solve":
             result, followings[place], handed_on = self.lanes.solve(arguments[0], carry.get())
+        elif arguments[1] is None:
+            result, handed_on = self.lanes.shift(arguments[0], carry.get())
         else:
-            result, handed_on = self.lanes.shift(arguments[0], arguments[1], carry.get())
+            _, result, handed_on = self.lanes.solve(Pick(*arguments[:2]), carry.get())
         carry.set(handed_on)
         return result
 
@@ -186,7 +196,7 @@ class Loop:
         code, vectors, per_step, per_trajectory = self.code, self.vectors, [], []
         for value, place, first, slot in zip(values, self.graph.outputs, firsts, self.results, strict=False):
             rounded = vectors.convert(value, self.graph.nodes[place].dtype, slot.dtype)
-            bits = vectors.convert(rounded, slot.dtype, memory.stored_dtype(slot.dtype))
+            bits = self.lanes.to_memory(vectors.convert(rounded, slot.dtype, memory.stored_dtype(slot.dtype)))
             (per_trajectory if slot.per_trajectory else per_step).append((bits, first))
 
         with code.either(is_whole, likely=True) as branches:
@@ -221,7 +231,7 @@ class Loop:
         )
 
     def _decoded(self, number: int, bits: Value) -> Value:
-        return memory.decode(self.vectors, self.routine.operands[number].dtype, bits)
+        return memory.decode(self.vectors, self.routine.operands[number].dtype, self.lanes.from_memory(bits))
 
     def _live(self, left: Word) -> Value:
         """The `left` lanes that are solved first. The others come last, so that nothing depends on them."""

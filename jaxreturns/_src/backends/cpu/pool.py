@@ -12,7 +12,7 @@ import threading
 from llvmlite import ir
 
 from jaxreturns._src.backends.cpu import compiler
-from jaxreturns._src.backends.cpu.code import WORD, WORD_BYTES, Code, Word
+from jaxreturns._src.backends.cpu.code import WORD, WORD_BYTES, Code, Value, Word
 from jaxreturns._src.backends.cpu.compiler import Target
 
 MOST_THREADS = 256
@@ -77,7 +77,7 @@ def write_threads(module: ir.Module, target: Target, work: str) -> None:
     # Python's locks are the one way to sleep that every system has. These two calls need no interpreter state.
     for name in ("PyThread_acquire_lock", "PyThread_release_lock"):
         compiler.provide(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0)
-    seats = ir.GlobalVariable(module, ir.ArrayType(WORD, _SEAT_WORDS * MOST_THREADS), _SEATS)
+    seats: Value = ir.GlobalVariable(module, ir.ArrayType(WORD, _SEAT_WORDS * MOST_THREADS), _SEATS)
     seats.initializer, seats.align = seats.value_type(None), _SEAT_WORDS * WORD_BYTES
 
     code = Code(module, _SERVE, 1)

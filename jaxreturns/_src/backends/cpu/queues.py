@@ -5,6 +5,8 @@ is kept up, and the start of the block before, for which every answer was worked
 Nothing is subtracted. The first block has none before it, but its first row is an end, which cuts.
 """
 
+from typing import TypeVar
+
 import jax
 from llvmlite import ir
 
@@ -12,11 +14,13 @@ from jaxreturns._src.backends.cpu.code import WORD_BYTES, Code, Value, Word
 from jaxreturns._src.backends.cpu.operations import Vectors
 from jaxreturns._src.recurrence import Span, Window
 
+Size = TypeVar("Size", Word, int)
+
 ENTRY_BYTES = 4 * WORD_BYTES
 """An offset, a gain, a cut and a worth. A queue has `reach` entries, after one for its own bookkeeping."""
 
 
-def queue_bytes(reach: Word | int) -> Word | int:
+def queue_bytes(reach: Size) -> Size:
     return (reach + 1) * ENTRY_BYTES
 
 
@@ -36,7 +40,7 @@ def push_lanes(
             row = jax.tree.map(lambda x: single.repeat(builder.extract_element(x, lane.value)), window)
             value = _push(single, row, first + step * lane, reach)
             (results + lane * _size(value)).store(value)
-    return results.load(window.last.type)
+    return results.load(_type(window.last))
 
 
 def _push(single: Vectors, row: Window, queue: Word, reach: Word) -> Value:
@@ -47,7 +51,7 @@ def _push(single: Vectors, row: Window, queue: Word, reach: Word) -> Value:
             _write(code, queue, row.span)
         with later:
             _write(code, queue, single.apply(Span.then, row.span, _read(code, queue, row.span)))
-    value = single.apply(Span.step, _read(code, queue, row.span), entry.at(3).load(row.last.type))
+    value = single.apply(Span.step, _read(code, queue, row.span), entry.at(3).load(_type(row.last)))
 
     _write(code, entry, row.span)
     entry.at(3).store(row.last)
@@ -65,7 +69,7 @@ def _answer_block(single: Vectors, like: Window, queue: Word, reach: Word) -> No
     with code.loop(1, reach) as done:
         entry = queue + (reach - done) * ENTRY_BYTES
         before = _read(code, queue, like.span)
-        entry.at(3).store(single.apply(Span.step, before, entry.at(3).load(like.last.type)))
+        entry.at(3).store(single.apply(Span.step, before, entry.at(3).load(_type(like.last))))
         _write(code, queue, single.apply(Span.then, before, _read(code, entry, like.span)))
 
 
@@ -81,6 +85,11 @@ def _read(code: Code, entry: Word, like: Span) -> Span:
     return structure.unflatten(
         [code.builder.insert_element(x, new, first) for x, new in zip(parts, elements, strict=True)]
     )
+
+
+def _type(vector: Value) -> Value:
+    """Windows and spans hold LLVM values here, where their annotations say arrays."""
+    return vector.type
 
 
 def _size(vector: Value) -> int:
