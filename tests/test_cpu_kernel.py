@@ -379,3 +379,20 @@ def test_constants_are_those_of_the_installed_header(header):
     assert major == call_frame.API_VERSION[0]
     assert minor >= call_frame.API_VERSION[1]
     assert f"XLA_FFI_Extension_Metadata = {call_frame.METADATA_EXTENSION}," in header
+
+
+def test_jaxs_own_switches_keep_their_meaning():
+    rewards, bad_gamma = jnp.ones(3, jnp.int16), jnp.float32(2)  # A dtype of its own, so that each rule is traced here.
+    with jax.transfer_guard("disallow"):
+        guarded = jr.discounted_returns(rewards, gamma=0.5)
+    assert guarded.tolist() == [1.75, 1.5, 1]
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        jr.discounted_returns(rewards, gamma=bad_gamma)
+    with jax.ensure_compile_time_eval():
+        assert jr.n_step_transitions(rewards, n=2, gamma=1).steps.tolist() == [2, 2, 1]
+
+    def total(values):
+        return jr.lambda_returns(rewards, values, last_value=0, gamma=1, lam=0.5, stop_gradient=False).sum()
+
+    with jax.checking_leaks():
+        assert jax.jit(jax.grad(total))(jnp.ones(3)).tolist() == [0, 0.5, 0.75]

@@ -214,7 +214,8 @@ def test_layouts(tmp_path, name, chunk_rows):
     got = annotated(tmp_path / name, tmp_path, gamma=0.5, chunk_rows=chunk_rows)
     assert got["returns"].tolist() == [3, 4, 4, 16, 16]
     assert got["step"].tolist() == [0, 1, 2, 0, 1]
-    assert got["episode"].tolist() in ([9, 9, 9, 10, 10], [0, 0, 0, 1, 1])
+    first_id = 0 if name in ("d4rl.hdf5", "steps.jsonl", "starts.npz") else 9  # These have no ids of their own.
+    assert got["episode"].tolist() == [first_id] * 3 + [first_id + 1] * 2
     assert got["complete"].tolist() == [True] * 3 + [name != "starts.npz"] * 2
 
 

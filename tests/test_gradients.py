@@ -119,3 +119,19 @@ def test_baselines(x64):
     check_grads(lambda x: jr.normalize(x, mask=mask), (x,), 2)
     check_grads(lambda x: jr.group_advantages(x, groups=mask, baseline="leave_one_out"), (x,), 2)
     np.testing.assert_array_equal(jax.grad(lambda x: jr.normalize(x)[0])(np.ones(3)), 0)
+
+
+def test_through_remat_scan_and_cond_and_in_half_precision():
+    def first(rewards):
+        return jr.discounted_returns(rewards, gamma=0.5, stop_gradient=False)[0]
+
+    def in_a_scan(rewards):
+        return jax.lax.scan(lambda total, row: (total + first(row), None), 0.0, rewards[None])[0]
+
+    def in_a_branch(rewards):
+        return jax.lax.cond(rewards[0] > 0, first, lambda _: 0.0, rewards)
+
+    for function in (first, jax.checkpoint(first), in_a_scan, in_a_branch):
+        for dtype in (jnp.float32, jnp.bfloat16):
+            gradient = jax.grad(function)(jnp.ones(3, dtype))
+            assert (gradient.dtype, gradient.tolist()) == (dtype, [1, 0.5, 0.25])

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 from jax import Array
+from jax._src.config import eager_constant_folding
 from jax._src.core import Jaxpr, Literal  # jax.extend has them too, but takes longer to import than this package.
 
 Structure: TypeAlias = Any
@@ -32,7 +33,7 @@ class Graph:
     def __init__(self, function: Callable[[list[Array]], Sequence[Array]], dtypes: Sequence[np.dtype]) -> None:
         self.nodes: list[Node] = []
         self._places: dict[Node, int] = {}
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), eager_constant_folding(False):
             traced = jax.make_jaxpr(function)([jax.ShapeDtypeStruct((), dtype) for dtype in dtypes])
         inputs = [self._add(Node("input", (), dtype, number)) for number, dtype in enumerate(dtypes)]
         self.outputs = self._inline(traced.jaxpr, traced.consts, inputs)

@@ -45,7 +45,7 @@ class Place(NamedTuple):
 
 def place_for(values: Iterable[Any]) -> Place | None:
     """Where results made from `values` go. `None` unless that is one CPU device, and none of them is traced."""
-    if not jax.sharding.get_abstract_mesh().empty:
+    if not jax.sharding.get_abstract_mesh().empty or _jax_is_watching():
         return None
     sharding = None
     for x in values:
@@ -56,6 +56,12 @@ def place_for(values: Iterable[Any]) -> Place | None:
                 return None
             sharding = x.sharding
     return _default_place(jax.default_device.value) if sharding is None else _place(sharding, committed=True)
+
+
+def _jax_is_watching() -> bool:
+    """Its checks for NaNs see only what it runs, and its guard would take our results for a transfer."""
+    guard = jax.config.jax_transfer_guard_host_to_device  # pyright: ignore[reportAttributeAccessIssue]
+    return jax.debug_nans.value or jax.debug_infs.value or guard not in (None, "allow")
 
 
 @functools.cache

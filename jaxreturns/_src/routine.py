@@ -65,16 +65,17 @@ class Routine:
 
     @functools.cached_property
     def outline(self) -> Outline:
-        sweep, returned = _Marking(self.reverse), []
+        seen = []
 
         def on_one_row(operands: list[Array]) -> list[Array]:
-            returned.extend(jax.tree.flatten(self.rule(operands, sweep)))
-            return [_value_of(result) for result in returned[0]]
+            sweep = _Marking(self.reverse)
+            results, structure = jax.tree.flatten(self.rule(operands, sweep))
+            slots = tuple(Slot(self._stored(_value_of(x).dtype), isinstance(x, Final)) for x in results)
+            seen.extend([slots, structure, tuple(map(self._stored, sweep.links))])
+            return [_value_of(result) for result in results]
 
         graph = Graph(on_one_row, [slot.dtype for slot in self.operands])
-        results, structure = returned
-        slots = tuple(Slot(self._stored(_value_of(x).dtype), isinstance(x, Final)) for x in results)
-        return Outline(graph, slots, structure, tuple(map(self._stored, sweep.links)))
+        return Outline(graph, *seen)
 
     @property
     def results(self) -> tuple[Slot, ...]:

@@ -1,7 +1,7 @@
 """Running a routine is one JAX primitive, whose form is chosen when it is compiled."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax._src.core import JaxprEqn, Primitive  # jax.extend has them too, but is slower to import than this package.
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.core import ShapedArray
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from jaxreturns._src import host
 from jaxreturns._src.axes import Shape, full_shape, one_row
@@ -56,17 +56,11 @@ def _result_types(*operands: ShapedArray, routine: Routine, axis: int, backend: 
 def _run_eagerly(*operands: Array, routine: Routine, axis: int, backend: Backend) -> list[Array]:
     place = host.place_for(operands) if backend in cpu.NAMES else None
     if place is None:
-        with jax.disable_jit(False):
-            return _jitted(routine, axis, backend)(*operands)
+        return xla.apply_primitive(_along_time, *operands, routine=routine, axis=axis, backend=backend)
     from jaxreturns._src.backends.cpu import direct
 
     arrays = [np.asarray(x, slot.dtype) for x, slot in zip(operands, routine.operands, strict=True)]
     return [place.as_jax(x) for x in direct.run(routine, arrays, axis)]
-
-
-@functools.cache
-def _jitted(routine: Routine, axis: int, backend: Backend) -> Callable[..., list[Array]]:
-    return jax.jit(functools.partial(_along_time.bind, routine=routine, axis=axis, backend=backend))
 
 
 def _add_batch_axis(

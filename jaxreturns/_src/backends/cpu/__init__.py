@@ -15,8 +15,8 @@ from jaxreturns._src.backends.site import Site
 NAMES = ("auto", "kernel")
 """The back ends that stand for this one on a CPU."""
 
-READABLE = frozenset(np.dtype(code) for code in [*"?bBhHiIlLqQefd", "bfloat16"])
-"""Booleans, integers of 8 to 64 bits, and floats of 16 to 64. Importing JAX gives NumPy the last."""
+READABLE = frozenset(np.dtype(code) for code in [*"?bBhHiIlLqQefd", jnp.bfloat16])
+"""Booleans, integers of 8 to 64 bits, and floats of 16 to 64."""
 
 
 class Access(enum.IntEnum):

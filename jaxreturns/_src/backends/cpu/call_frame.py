@@ -5,7 +5,7 @@ from ctypes import c_int, c_int64, c_size_t, c_void_p
 
 from llvmlite import ir
 
-from jaxreturns._src.backends.cpu import runtime
+from jaxreturns._src.backends.cpu import layout, runtime
 from jaxreturns._src.backends.cpu.code import WORD, WORD_BYTES, Code, Word
 from jaxreturns._src.backends.cpu.compiler import Target
 
@@ -71,7 +71,7 @@ def write(module: ir.Module, target: Target) -> None:
     frame, loop = code.parameters
     _answer_for_metadata(code, frame)
 
-    addresses, count = code.stack(runtime.MOST_ARRAYS * WORD_BYTES), code.counter()
+    addresses, count = code.stack(layout.MOST_ARRAYS * WORD_BYTES), code.counter()
     args, rets = frame + CallFrame.args.offset, frame + CallFrame.rets.offset
     operands, results = (args + Args.size.offset)[0], (rets + Rets.size.offset)[0] - 1
 

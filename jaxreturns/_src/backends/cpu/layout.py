@@ -27,6 +27,7 @@ SEGMENT_VECTORS, SEGMENTS_A_CHUNK = 512, 4
 """A chunk keeps a checkpoint after each segment."""
 LONG_COLUMN = 1 << 15
 """A single column shorter than this is not worth compiling another loop for."""
+MOST_ARRAYS = 512
 MOST_STEPS = 2**31 - 1
 """Of one trajectory. Row numbers are int32."""
 
@@ -67,7 +68,8 @@ class Demands(NamedTuple):
     """What the layout needs to know of a compiled loop."""
 
     lanes: int
-    carries: int
+    carry_bytes: int
+    """For one vector."""
     queues: int
     window: int
 
@@ -116,8 +118,8 @@ def arrange(
 def make_plan(arrangement: Arrangement, demands: Demands, cores: int) -> tuple[bytes, int, int]:
     """The plan, the bytes of workspace that it needs, and how many threads it can use."""
     along_time, _, length, time_strides, (*outer_axes, (columns, column_strides)) = arrangement
-    lanes, carries, queue_count, window = demands
-    outer, vector_state = math.prod([size for size, _ in outer_axes]), 8 * lanes * max(carries, 1)
+    lanes, vector_state, queue_count, window = demands
+    outer = math.prod([size for size, _ in outer_axes])
     rows_a_vector, columns_a_vector = (lanes, 1) if along_time else (1, lanes)
     height, width = _ceil(length, rows_a_vector), _ceil(columns, columns_a_vector)  # In vectors, as is `strip`.
     vectors = outer * width * height

@@ -11,7 +11,7 @@ from jaxreturns._src.backends.cpu import Access, memory, queues
 from jaxreturns._src.backends.cpu.code import WORD, WORD_BYTES, Code, Value, Variable, Word
 from jaxreturns._src.backends.cpu.compiler import Target
 from jaxreturns._src.backends.cpu.lanes import Pick, Rows, Trajectories
-from jaxreturns._src.backends.cpu.layout import FIELD, Demands
+from jaxreturns._src.backends.cpu.layout import FIELD, MOST_ARRAYS, STATE_BYTES, Demands
 from jaxreturns._src.backends.cpu.operations import BOOL, Vectors, type_name
 from jaxreturns._src.graph import Node
 from jaxreturns._src.routine import Routine, Slot
@@ -49,7 +49,10 @@ class Loop:
         carried = {place: node for place, node in calls.items() if node.detail.kind in ("solve", "shift")}
         self.carries = {place: Variable(code, self.lanes.carried.type(node.dtype)) for place, node in carried.items()}
         self.windows = [place for place, node in calls.items() if node.detail.kind == "window"]
-        self.demands = Demands(lanes, len(self.carries), len(self.windows), self.routine.window)
+        carry_bytes = max(1, len(self.carries)) * self.lanes.carried.lanes * WORD_BYTES
+        if carry_bytes > STATE_BYTES or len(self.accesses) > MOST_ARRAYS:
+            raise ValueError('This derivative has too many parts for the CPU\'s kernel. Write backend="blocked".')
+        self.demands = Demands(lanes, carry_bytes, len(self.windows), self.routine.window)
         self.alarm = Variable(code, self.vectors.type(BOOL))
         self._write()
 
@@ -106,7 +109,7 @@ class Loop:
                 save([builder.select(live, value, value.type(None)) for value in values])
 
     def _saved_places(self, saved: Word) -> list[Word]:
-        return [saved.at(number * self.vectors.lanes) for number in range(len(self.carries))]
+        return [saved.at(number * self.lanes.carried.lanes) for number in range(len(self.carries))]
 
     def _saved_type(self, carry: Variable) -> Value:
         return self.lanes.carried.type(np.dtype(np.uint8)) if _is_flags(carry) else carry.kind

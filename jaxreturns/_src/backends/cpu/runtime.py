@@ -15,11 +15,10 @@ from llvmlite import ir
 from jaxreturns._src.backends.cpu import pool
 from jaxreturns._src.backends.cpu.code import WORD, WORD_BYTES, Code, Word
 from jaxreturns._src.backends.cpu.compiler import Target
-from jaxreturns._src.backends.cpu.layout import FIELD, STATE_BYTES
+from jaxreturns._src.backends.cpu.layout import FIELD, MOST_ARRAYS, STATE_BYTES
 
 LAUNCH = "jaxreturns_launch"
 """`(loop, plan, addresses, workspace) -> alarm`."""
-MOST_ARRAYS = 512
 
 _WORK, _WALK = "jaxreturns_work", "jaxreturns_walk"
 
