@@ -1,12 +1,16 @@
 """Code on single numbers as a flat list of operations, with repeats merged."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax import Array
+from jax._src.config import eager_constant_folding
 from jax._src.core import Jaxpr, Literal  # jax.extend has them too, but takes longer to import than this package.
+
+Structure: TypeAlias = Any
+"""A pytree's, which JAX does not export as a type."""
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 _NO_CHANGE = {"broadcast_in_dim", "copy", "reduce_sum", "reshape", "reshard", "squeeze", "stop_gradient"}
@@ -29,7 +33,7 @@ class Graph:
     def __init__(self, function: Callable[[list[Array]], Sequence[Array]], dtypes: Sequence[np.dtype]) -> None:
         self.nodes: list[Node] = []
         self._places: dict[Node, int] = {}
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), eager_constant_folding(False):
             traced = jax.make_jaxpr(function)([jax.ShapeDtypeStruct((), dtype) for dtype in dtypes])
         inputs = [self._add(Node("input", (), dtype, number)) for number, dtype in enumerate(dtypes)]
         self.outputs = self._inline(traced.jaxpr, traced.consts, inputs)

@@ -1,7 +1,7 @@
 """Running a routine is one JAX primitive, whose form is chosen when it is compiled."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax._src.core import JaxprEqn, Primitive  # jax.extend has them too, but is slower to import than this package.
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.core import ShapedArray
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from jaxreturns._src import host
 from jaxreturns._src.axes import Shape, full_shape, one_row
@@ -26,7 +26,7 @@ from jaxreturns._src.transforms.whole_arrays import ArraySweep, run_on_device
 from jaxreturns.types import Backend
 
 
-def run_routine(routine: Routine, operands: Sequence[Array], axis: int, backend: Backend) -> list[Array]:
+def run_routine(routine: Routine, operands: Sequence[Array | np.ndarray], axis: int, backend: Backend) -> list[Array]:
     """The routine's results, under any transformation, on any devices.
 
     Operands are scalars, or of one rank with size-1 axes allowed, and not empty. Results have their
@@ -56,17 +56,11 @@ def _result_types(*operands: ShapedArray, routine: Routine, axis: int, backend: 
 def _run_eagerly(*operands: Array, routine: Routine, axis: int, backend: Backend) -> list[Array]:
     place = host.place_for(operands) if backend in cpu.NAMES else None
     if place is None:
-        with jax.disable_jit(False):
-            return _jitted(routine, axis, backend)(*operands)
+        return xla.apply_primitive(_along_time, *operands, routine=routine, axis=axis, backend=backend)
     from jaxreturns._src.backends.cpu import direct
 
     arrays = [np.asarray(x, slot.dtype) for x, slot in zip(operands, routine.operands, strict=True)]
     return [place.as_jax(x) for x in direct.run(routine, arrays, axis)]
-
-
-@functools.cache
-def _jitted(routine: Routine, axis: int, backend: Backend) -> Callable[..., list[Array]]:
-    return jax.jit(functools.partial(_along_time.bind, routine=routine, axis=axis, backend=backend))
 
 
 def _add_batch_axis(
@@ -178,8 +172,8 @@ def _lower(platform: str | None, context: Any, *operands: Any, routine: Routine,
     module = context.module_context
     # There are none to share among inside shard_map, or when exporting for an abstract mesh.
     devices = getattr(module.axis_context, "device_assignment", None) or ()
-    platform = platform or (context.platforms or module.platforms)[0]
-    site = Site(axis, platform, portable=module.lowering_parameters.for_export, device=next(iter(devices), None))
+    target: str = platform or (context.platforms or module.platforms)[0]
+    site = Site(axis, target, portable=module.lowering_parameters.for_export, device=next(iter(devices), None))
     local = functools.partial(run_on_device, routine, backend)
 
     def run(*operands: Array) -> list[Array]:
