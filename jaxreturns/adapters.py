@@ -1,5 +1,6 @@
 """From other libraries' conventions to ours."""
 
+import enum
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Literal, get_args
@@ -16,7 +17,7 @@ from jaxreturns.types import Data
 
 __all__ = ["ends_from_ids", "ends_from_offsets", "ends_from_starts", "next_values", "place_scores", "reset_mask"]
 
-Autoreset = Literal["next_step", "same_step"]
+Autoreset = Literal["next_step", "same_step", "disabled"]
 
 _AUTORESETS = get_args(Autoreset)
 
@@ -26,7 +27,7 @@ def next_values(
     values: Data,
     last_value: Data,
     *,
-    autoreset: Autoreset,
+    autoreset: Autoreset | enum.Enum,
     terminated: Data | None = None,
     truncated: Data | None = None,
     final_values: Data | None = None,
@@ -40,6 +41,7 @@ def next_values(
         last_value: V of the observation after the last row.
         autoreset: `"next_step"` if the step after an end only resets (Gymnasium's default), and
             `"same_step"` if the ending step already returns the next episode's first observation.
+            `"disabled"`, where you reset by hand, is the same as that. Gymnasium's `AutoresetMode` will do too.
         terminated: needed only where a termination stands on a masked row, which then hands back 0.
         truncated: for `"same_step"`, the rows whose successor is hidden. For `"next_step"` with a
             mask, the rows whose successor is the filler row after them, masked or not.
@@ -56,13 +58,14 @@ def next_values(
     >>> print(next_values([1, 9, 9, 2], 3, autoreset="next_step", mask=[1, 0, 0, 1]))
     [2. 0. 0. 3.]
     """
-    arrays.require_choice("autoreset", autoreset, _AUTORESETS)
-    if autoreset == "same_step" and (truncated is None or final_values is None):
+    mode = autoreset.name.lower() if isinstance(autoreset, enum.Enum) else autoreset
+    arrays.require_choice("autoreset", mode, _AUTORESETS)
+    if mode != "next_step" and (truncated is None or final_values is None):
         raise Refusal(
-            "autoreset='same_step' hides the successor of a truncated step. Write truncated=... and "
+            f"autoreset={mode!r} hides the successor of a truncated step. Write truncated=... and "
             "final_values=..., the value of each final observation (final_values=values approximates it)."
         )
-    if autoreset == "next_step" and final_values is not None:
+    if mode == "next_step" and final_values is not None:
         raise Refusal("got final_values, which autoreset='next_step' has no use for. Did you mean 'same_step'?")
     if mask is not None:
         flags = {"terminated": terminated, "truncated": truncated, "mask": mask}

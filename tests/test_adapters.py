@@ -58,7 +58,8 @@ def test_every_window_equals_its_episodes_solved_apart(mode):
         mask, hidden = None, {"truncated": truncated[window], "final_values": finals[window]}
         if mode == "NextStep":
             mask, hidden = adapters.reset_mask(**flags, previous_end=ends[start - 1] if start else False), {}
-        autoreset = "same_step" if hidden else "next_step"
+        by_name = "same_step" if hidden else "next_step"
+        autoreset = pytest.importorskip("gymnasium").vector.AutoresetMode(mode) if start % 2 else by_name
         next_values = adapters.next_values(
             values[window], values[window.stop], autoreset=autoreset, **hidden, time_axis=0
         )

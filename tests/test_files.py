@@ -370,3 +370,12 @@ def test_a_cluster_that_loses_a_worker(tmp_path):
             got = annotated(tmp_path / "_a.pq", tmp_path, gamma=1, chunk_rows=7, cluster=cluster.scheduler_address)
             assert got["returns"].tolist() == (4 - rows % 4).tolist()
     assert killed == [True]
+
+
+@pytest.mark.parametrize("switch", ["force", "keep_all", "progress"])
+def test_a_switch_is_not_read_for_its_truth(tmp_path, switch):
+    (tmp_path / "in.csv").write_text("reward\n1\n")
+    (tmp_path / "out.csv").write_text("mine")
+    with pytest.raises(ValueError, match=f"{switch} is 'no'"):
+        files.annotate(tmp_path / "in.csv", tmp_path / "out.csv", gamma=1, **{switch: "no"})
+    assert (tmp_path / "out.csv").read_text() == "mine"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from jaxreturns._src.call.arrays import Refusal
+from jaxreturns._src.call.arrays import Refusal, static_bool
 
 USUAL_NAMES = {
     "reward": "reward rewards rew rews next_reward",
@@ -70,7 +70,7 @@ class Wanted:
         """From keywords such as `reward_column` and `keep`."""
         named = {role: list(names) for role in USUAL_NAMES if (names := _names(keywords.get(f"{role}_column")))}
         ignored, keep = _names(keywords.get("ignore_column")), _names(keywords.get("keep"))
-        return cls(named, ignored, keep, bool(keywords.get("keep_all")))
+        return cls(named, ignored, keep, static_bool("keep_all", keywords.get("keep_all", False)))
 
     def candidates(self, role: str, names: Sequence[str]) -> list[str]:
         """The columns named for a role, or else those with one of its usual names."""

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jaxreturns._src.call.arrays import Refusal
+from jaxreturns._src.call.arrays import Refusal, static_bool
 from jaxreturns.files.scratch import working_folder
 
 
@@ -21,7 +21,7 @@ def drafting(output: Path, inputs: Sequence[Path], force: bool) -> Iterator[Path
             raise Refusal(f"{output}: it is a folder. Give the name of a file.")
         if output.exists() and any(output.samefile(path) for path in inputs):
             raise Refusal(f"{output}: it is one of the inputs, which are never replaced. Choose another name.")
-        if os.path.lexists(output) and not force:
+        if not static_bool("force", force) and os.path.lexists(output):
             raise Refusal(f"{output}: it already exists. Use --force to replace it.")
 
     require_free()

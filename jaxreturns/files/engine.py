@@ -12,7 +12,7 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
-from jaxreturns._src.call.arrays import Refusal
+from jaxreturns._src.call.arrays import Refusal, static_bool
 from jaxreturns._src.extras import require_extra
 
 Item = TypeVar("Item")
@@ -45,6 +45,7 @@ class Engine:
 
 @contextlib.contextmanager
 def start(cluster: str | None, workers: int | None, show_progress: bool) -> Iterator[Engine]:
+    show_progress = static_bool("progress", show_progress)
     if workers is not None and workers < 1:
         raise Refusal(f"--workers is {workers} but must be at least 1.")
     with contextlib.ExitStack() as stack:
