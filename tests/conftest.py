@@ -4,11 +4,14 @@ from pathlib import Path
 import hypothesis
 import jax
 import pytest
+from emulator import cards
 
 from jaxreturns._src import backends
 from jaxreturns._src.backends import gpu
 from jaxreturns._src.backends.site import Site
 
+# Or, with no card, JAX drops its CUDA compiler, which the emulated tests need.
+os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
@@ -16,13 +19,10 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
-def interpret(routine, operands, site):
-    from jaxreturns._src.backends.gpu import interpreter, launches
+def emulate(routine, operands, site):
+    from emulator import emulated  # It imports Mosaic GPU, which the oldest JAX cannot run.
 
-    can_call_back = site.time_shards is None and not jax.enable_x64.value
-    return launches.run(
-        routine, operands, site, interpreter.Interpreter() if can_call_back else interpreter.Unchecked()
-    )
+    return emulated.run(routine, operands, site)
 
 
 # Further names, for what a CPU would not otherwise run: the accelerators' forms, and the kernel always through XLA.
@@ -30,15 +30,18 @@ on_a_card = backends.TABLE["kernel"]["any"]
 backends.TABLE |= {
     "tree": {"any": backends.TABLE["blocked"]["any"]},
     "ffi": backends.TABLE["kernel"],
-    "mosaic": {"cpu": backends.fused(interpret, on_a_card.longest_window), "any": on_a_card},
+    "mosaic": {"cpu": backends.fused(emulate, on_a_card.longest_window), "any": on_a_card},
 }
 
 
 @pytest.fixture(scope="session", params=["scan", "blocked", "tree", "kernel", "ffi", "mosaic"])
 def backend(request):
-    """Each back end's name. "mosaic" is the GPU's kernel: on a CPU in interpret mode, and on a card the real thing."""
-    if request.param == "mosaic" and (obstacle := gpu.obstacle(Site(0, "cuda"))):
-        pytest.skip(f"the GPU kernel {obstacle}")
+    """Each back end's name. "mosaic" is the GPU's kernel: on a CPU its compiled code, emulated."""
+    if request.param == "mosaic":
+        if obstacle := gpu.obstacle(Site(0, "cuda")):
+            pytest.skip(f"the GPU kernel {obstacle}")
+        if not cards.has_compiler():
+            pytest.skip('emulating the GPU kernel takes its compiler, but no card: run pip install ".[cuda]"')
     return request.param
 
 

@@ -1,4 +1,4 @@
-"""The GPU kernel's own edges: tiles, vectors and chunks, its refusals, and the checks that stand in for a card."""
+"""The GPU kernel's own edges: tiles, vectors and chunks, the cards that it runs on, and its refusals."""
 
 import types
 
@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from emulator import cards
 from rollouts import RECURRENCES, arguments, assert_close, assert_matches_reference, rollout
 
 import jaxreturns as jr
 from jaxreturns._src import backends
+from jaxreturns._src.backends import gpu
 from jaxreturns._src.backends.gpu import plan
 from jaxreturns._src.backends.site import Site
 
@@ -19,9 +21,11 @@ on_the_kernel = pytest.mark.parametrize("backend", ["mosaic"], indirect=True)
 @pytest.fixture
 def small_card(monkeypatch):
     """Plans as for a card that four programs fill, so that small inputs take the paths of large ones."""
-    monkeypatch.setattr(plan, "PROGRAMS", 4)
-    monkeypatch.setattr(plan, "FEW_PROGRAMS", 2)
-    monkeypatch.setattr(plan, "MANY_TILES", 2)
+    monkeypatch.setattr(gpu, "tuning_for", lambda _: plan.Tuning(programs=4, few_programs=2, many_tiles=2))
+
+
+def plan_for(shape, time_axis, reverse=True):
+    return plan.make_plan(shape, time_axis, reverse, gpu.tuning_at(Site(time_axis, "cuda")))
 
 
 @on_the_kernel
@@ -40,7 +44,7 @@ def test_either_side_of_a_tile(backend, shape, time_axis):
 @on_the_kernel
 @pytest.mark.parametrize(("shape", "time_axis"), [((21, 515), 0), ((18, 300), 1)])
 def test_wide_tiles_of_a_large_batch(backend, small_card, shape, time_axis):
-    layout = plan.make_plan(shape, time_axis, True)
+    layout = plan_for(shape, time_axis)
     assert (layout.width, layout.tiles) == ((128, 3), (4, 3))[time_axis]
     assert_matches_reference("vtrace", arguments("vtrace", rollout(shape, time_axis, ends=0.02)), backend)
 
@@ -49,7 +53,7 @@ def test_wide_tiles_of_a_large_batch(backend, small_card, shape, time_axis):
 @pytest.mark.parametrize("name", RECURRENCES)
 @pytest.mark.parametrize(("shape", "time_axis"), [((700, 11), 0), ((1, 2600), 1)])
 def test_split_rows(backend, small_card, name, shape, time_axis):
-    layout = plan.make_plan(shape, time_axis, True)
+    layout = plan_for(shape, time_axis)
     assert min(layout.chunks, layout.tiles) > 1
     data = rollout(shape, time_axis, ends=0.002)
     np.moveaxis(data["mask"], time_axis, 0)[layout.length // 4 : 3 * layout.length // 4] = False
@@ -60,7 +64,7 @@ def test_split_rows(backend, small_card, name, shape, time_axis):
 @pytest.mark.parametrize("reverse", [True, False])
 def test_many_chunks_in_either_direction(backend, reverse):
     data = rollout((1100 * 3, 7), ends=0.001)
-    assert plan.make_plan((1100 * 3, 7), 0, reverse).chunks == 26
+    assert plan_for((1100 * 3, 7), 0, reverse).chunks == 26
     given = dict(a=1 - data["values"] ** 2 / 1e3, b=data["rewards"], cut=data["terminated"], initial=data["last_value"])
     assert_matches_reference("linear_recurrence", given | dict(reverse=reverse, time_axis=0), backend)
 
@@ -77,8 +81,8 @@ def test_nan_stays_in_its_episode_across_chunks(backend, small_card):
 
 @on_the_kernel
 def test_a_long_walk_does_not_stall(backend, monkeypatch):
-    monkeypatch.setattr(plan, "PROGRAMS", 1)
-    assert plan.make_plan((2400, 2), 0, True).tiles == 300
+    monkeypatch.setattr(gpu, "tuning_for", lambda _: plan.Tuning(programs=1, few_programs=0))
+    assert plan_for((2400, 2), 0).tiles == 300
     # After the last row, each tile's increment is under half the spacing of float32.
     rewards = np.full((2400, 2), 1e-3, np.float32)
     given = dict(rewards=rewards, last_value=3e5, gamma=1, time_axis=0)
@@ -127,55 +131,40 @@ def test_an_older_card_or_jax_is_refused(monkeypatch):
     def site(kind, capability):
         return Site(0, "cuda", device=types.SimpleNamespace(device_kind=kind, compute_capability=capability))
 
-    with pytest.raises(RuntimeError, match="needs a Hopper card or newer but got A100"):
+    with pytest.raises(RuntimeError, match=r"compute capability 8\.0 or more .* but got T4"):
+        backends.select("kernel", site("T4", "7.5"))
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 1))
+    with pytest.raises(RuntimeError, match=r"needs jax 0\.11\.2 or newer"):
         backends.select("kernel", site("A100", "8.0"))
-    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
-    with pytest.raises(RuntimeError, match=r"needs jax 0\.12\.2 or newer"):
-        backends.select("kernel", site("B200", "10.0"))
 
 
-@pytest.fixture
-def interpreter(backend):
-    from jaxreturns._src.backends.gpu.interpreter import Interpreter
+@on_the_kernel
+@pytest.mark.parametrize("removed", ["warpgroup_barrier", "when"])
+def test_a_later_jax_is_tried_and_refused_if_it_breaks_the_kernel(backend, monkeypatch, removed):
+    monkeypatch.setattr(jax, "__version_info__", (9, 0, 0))
+    monkeypatch.setattr(gpu, "_trial_error", gpu._trial_error.__wrapped__)
+    assert gpu.obstacle(Site(0, "cuda")) is None
+    monkeypatch.delattr(f"jax.experimental.mosaic.gpu.{removed}")
+    with pytest.raises(RuntimeError, match=f"does not work with jax .*{removed}.*tested with jax .*blocked"):
+        backends.select("kernel", Site(0, "cuda"))
 
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield Interpreter()
+
+@on_the_kernel
+def test_the_card_says_how_many_programs_fill_it(backend):
+    def chunks(architecture):
+        tuning = gpu.tuning_at(Site(1, "cuda", device=cards.device(architecture)))
+        return plan.make_plan((32, 2**16), 1, True, tuning).chunks
+
+    assert [chunks(architecture) for architecture in cards.CARDS] == [13, 1, 16, 16]
 
 
 @on_the_kernel
 @pytest.mark.parametrize(
-    ("source", "target", "complaint"),
-    [
-        (lambda i: i, lambda i: i % 128, "race detected: element 0 was written 2 times"),
-        (lambda i: i, lambda i: i // 2, "race detected"),
-        (lambda i: i, lambda i: i + 1, "store was misaligned or out of bounds"),
-        (lambda i: i + 1, lambda i: i, "Out-of-bounds read"),
-    ],
-    ids=["two programs", "two threads", "store", "load"],
+    ("name", "shape", "time_axis"),
+    [("gae", (3, 1028), 1), ("vtrace", (1300, 9), 0), ("retrace", (70, 8), 1), ("n_step_returns", (150, 9), 0)],
 )
-def test_the_interpreter_catches_a_faulty_program(interpreter, source, target, complaint):
-    def copy(source, target):
-        def body(number, inputs, outputs, shared):
-            i = 128 * number + interpreter.threads()
-            interpreter.store(outputs[0], target(i), interpreter.load(inputs[0], source(i)), i >= 0)
-
-        return np.asarray(interpreter.launch(body, 2, [jnp.arange(256.0)], [jax.ShapeDtypeStruct((256,), "f4")])[0])
-
-    np.testing.assert_array_equal(copy(lambda i: i, lambda i: 255 - i), np.arange(256)[::-1])
-    with pytest.raises(jax.errors.JaxRuntimeError, match=complaint):
-        copy(source, target)
-
-
-@on_the_kernel
-def test_the_interpreter_catches_a_missing_barrier(interpreter):
-    from jax.pallas import mosaic_gpu as plgpu
-
-    def read_too_early(source, result, shared, arrival):
-        plgpu.copy_gmem_to_smem(source, shared, arrival)
-        result[...] = shared[...]
-        plgpu.barrier_wait(arrival)
-
-    x, scratch = jnp.ones(128), [plgpu.SMEM((128,), jnp.float32), plgpu.Barrier()]
-    racy = plgpu.kernel(read_too_early, out_type=jax.typeof(x), scratch_types=scratch, interpret=interpreter.interpret)
-    with pytest.raises(jax.errors.JaxRuntimeError, match="RACE DETECTED"):
-        np.asarray(racy(x))
+def test_sample_for_every_card(backend, name, shape, time_axis):
+    """Between them these take vectors, shuffles, shared memory, a walk and a split."""
+    data = rollout(shape, time_axis, ends=0.02)
+    gamma = jr.continuous_discount(data["q_values"] ** 2, rate=0.1, reward_kind="rate", rule="hold")
+    assert_matches_reference(name, arguments(name, data, bootstrap="last_value", gamma=gamma), backend)

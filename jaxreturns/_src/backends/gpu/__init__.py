@@ -1,32 +1,76 @@
 """The fused GPU kernel: it runs a rule on tiles in registers, in Pallas for Mosaic GPU.
 
 `plan` deals rows to threads, `program` finds them in memory, `tiles` solves them and `launches`
-puts these together. `machine` is the card, and `interpreter` stands in for it on a CPU.
+puts these together. `machine` is the card.
 """
 
+import functools
 import importlib.util
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import jax.numpy as jnp
+from jax import Array
 
+from jaxreturns._src.backends.gpu.plan import Tuning, tuning_for
 from jaxreturns._src.backends.site import Site
 from jaxreturns._src.extras import install_command
+from jaxreturns._src.recurrence import Gain, Span
+from jaxreturns._src.routine import solving
 
-OLDEST_JAX = (0, 12, 2)
-OLDEST_CARD = 9.0
-"""As a compute capability: Hopper."""
+OLDEST_JAX = (0, 11, 2)
+NEWEST_TESTED_JAX = (0, 12, 2)
+OLDEST_CARD = 8.0
+"""As a compute capability: Ampere."""
+ASSUMED_MULTIPROCESSORS = 132
+"""For an export with no card to ask. Mosaic then assumes Hopper, and an H100 has so many."""
 
 
 def obstacle(site: Site) -> str | None:
     """What keeps the kernel from being compiled for this site, if anything does."""
     if site.platform != "cuda":
         return f"needs a CPU or an NVIDIA GPU but is being compiled for {site.platform!r}"
-    device = site.device
-    if device is None and jax.default_backend() == "gpu":
-        device = jax.local_devices()[0]
-    if device is not None and float(getattr(device, "compute_capability", OLDEST_CARD)) < OLDEST_CARD:
-        return f"needs a Hopper card or newer but got {device.device_kind}"
+    card = _card(site)
+    if card is not None and float(getattr(card, "compute_capability", OLDEST_CARD)) < OLDEST_CARD:
+        return f"needs a card of compute capability {OLDEST_CARD} or more (Ampere or newer) but got {card.device_kind}"
     if jax.__version_info__ < OLDEST_JAX:
-        return f"needs jax {'.'.join(map(str, OLDEST_JAX))} or newer but got {jax.__version__}"
+        return f"needs jax {_dotted(OLDEST_JAX)} or newer but got {jax.__version__}"
     if importlib.util.find_spec("absl") is None:
         return f"needs absl-py: run {install_command('cuda')}"
+    if jax.__version_info__ > NEWEST_TESTED_JAX and (error := _trial_error()):
+        return (
+            f"does not work with jax {jax.__version__} ({type(error).__name__}: {error}). "
+            f"It is tested with jax {_dotted(OLDEST_JAX)} to {_dotted(NEWEST_TESTED_JAX)}"
+        )
     return None
+
+
+def tuning_at(site: Site) -> Tuning:
+    return tuning_for(getattr(_card(site), "core_count", ASSUMED_MULTIPROCESSORS))
+
+
+def _card(site: Site) -> jax.Device | None:  # pyright: ignore[reportInvalidTypeForm]
+    if site.device is None and jax.default_backend() == "gpu":
+        return jax.local_devices()[0]
+    return site.device
+
+
+@functools.cache
+def _trial_error() -> BaseException | None:
+    """Mosaic GPU is not stable, so on an untested JAX a small kernel that uses all of `machine` is lowered first."""
+
+    def trial(offset: Array, factor: Array) -> list[Array]:
+        launches = importlib.import_module(f"{__name__}.launches")
+        return launches.run(*solving(Span(offset, Gain(factor), offset > 0), reverse=True), Site(0, "cuda"))
+
+    def lower() -> None:
+        types = jax.ShapeDtypeStruct((1024,), jnp.float32), jax.ShapeDtypeStruct((), jnp.float32)
+        jax.jit(trial).trace(*types).lower(lowering_platforms=("cuda",))
+
+    # On a thread of its own, it knows nothing of the caller's trace or mesh.
+    with ThreadPoolExecutor(1) as elsewhere:
+        return elsewhere.submit(lower).exception()
+
+
+def _dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreturns._src.axes import full_shape
+from jaxreturns._src.backends import gpu
 from jaxreturns._src.backends.gpu.machine import Machine, Ref
-from jaxreturns._src.backends.gpu.plan import Plan, make_plan
+from jaxreturns._src.backends.gpu.plan import Plan, Tuning, make_plan
 from jaxreturns._src.backends.gpu.program import Program
 from jaxreturns._src.backends.gpu.tiles import Carry, TileSweep, value_before_chunk
 from jaxreturns._src.backends.site import Site
@@ -21,9 +22,15 @@ MOST_STEPS = 2**31 - 2**24
 """Indices are 32 bits wide, and the last chunk may reach beyond the edge."""
 
 
-def run(routine: Routine, operands: Sequence[Array], site: Site, machine: Machine = Machine()) -> list[Array]:  # noqa: B008
+def run(
+    routine: Routine,
+    operands: Sequence[Array],
+    site: Site,
+    machine: Machine | None = None,
+    tuning: Tuning | None = None,
+) -> list[Array]:
     """The routine's results, with nothing but operands and results in memory."""
-    shape = full_shape(operands)
+    shape, machine = full_shape(operands), machine or Machine()
     if routine.dtype == jnp.float64:
         raise ValueError(
             'backend="kernel" works in float32 on a GPU but got float64. Write backend="blocked", or cast.'
@@ -34,7 +41,7 @@ def run(routine: Routine, operands: Sequence[Array], site: Site, machine: Machin
         )
 
     calls = _summary_types(routine)
-    plan, summaries = make_plan(shape, site.axis, routine.reverse), []
+    plan, summaries = make_plan(shape, site.axis, routine.reverse, tuning or gpu.tuning_at(site)), []
     if plan.chunks > 1:
         # A call's span may depend on the answers to earlier calls, so they are summarized in order.
         for count in range(1, len(calls) + 1):

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
-from jax.pallas import mosaic_gpu as plgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
@@ -30,11 +30,10 @@ SHARED = jax.ShapeDtypeStruct((4 * THREADS,), jnp.int32)
 """Room for one span a thread."""
 
 _SPREAD = plgpu.Layout.TILED(plgpu.Tiling(((THREADS,), (WARP,), (1,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+_READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()  # jax 0.11 lacks it.
 
 
 class Machine:
-    interpret: Any = None
-
     def launch(self, body: Body, programs: int, inputs: Sequence[Array], outputs: Sequence[Any]) -> Sequence[Array]:
         """Run `body` once for each program, on flat arrays."""
 
@@ -48,7 +47,6 @@ class Machine:
             grid=(programs,),
             grid_names=("program",),
             compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
-            interpret=self.interpret,
         )(*inputs)
 
     def spread(self, x: Array, size: int = THREADS) -> Array:
@@ -61,12 +59,20 @@ class Machine:
 
     def publish(self, shared: Ref, x: Array) -> None:
         """Put `x` at the start of shared memory, with a barrier before and after."""
-        plgpu.store(shared.at[: x.size], x, optimized=False)
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _SPREAD, _SPREAD))
+        def publish(_: Any, memory: Any, places: Any, values: Any) -> None:
+            mgpu.warpgroup_barrier()
+            for place, value in zip(places.registers.flat, values.registers.flat, strict=True):
+                _write(memory, _only(place), [value])
+            mgpu.warpgroup_barrier()
+
+        publish(shared, plgpu.layout_cast(lax.iota(jnp.int32, x.size), _SPREAD), x)
 
     def scalar(self, ref: Ref) -> Array:
         """The one element of `ref`."""
 
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(write=False),), return_type=_type((), ref.dtype))
+        @plgpu.inline_mgpu(arg_types=(_READ_ONLY,), return_type=_type((), ref.dtype))
         def scalar(_: Any, memory: Any) -> Any:
             [value] = _read(memory, 0, 1)
             return mgpu.FragmentedArray.splat(_only(value), (), is_signed=utils.is_signed(ref.dtype))
@@ -76,7 +82,7 @@ class Machine:
     def load(self, ref: Ref, places: Array, run: int = 1) -> Array:
         """`ref[places]`. A thread's places come in aligned runs of `run` neighbours."""
 
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(write=False), _SPREAD), return_type=_type(places.shape, ref.dtype))
+        @plgpu.inline_mgpu(arg_types=(_READ_ONLY, _SPREAD), return_type=_type(places.shape, ref.dtype))
         def load(_: Any, memory: Any, places: Any) -> Any:
             values = [x for first in places.registers.ravel()[::run] for x in _read(memory, _only(first), run)]
             return _from_registers(values, places, ref.dtype)
@@ -89,7 +95,7 @@ class Machine:
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _SPREAD, _SPREAD, _SPREAD))
         def store(_: Any, memory: Any, *arrays: Any) -> None:
             for places, values, wanted in zip(*(x.registers.reshape(-1, run) for x in arrays), strict=True):
-                with utils.when(_only(wanted[0])):
+                with mgpu.when(_only(wanted[0])):
                     _write(memory, _only(places[0]), list(values))
 
         store(ref, places, x, wanted)
@@ -120,9 +126,9 @@ def _from_registers(values: list[Any], like: Any, dtype: Any) -> Any:
 def _locate(memory: Any, place: Any, run: int) -> tuple[Any, Any, int]:
     """The address, type and alignment of a run. XLA keeps a bool in a byte, so flags need no packing."""
     element = memory.type.element_type
-    stored = ir.IntegerType.get_signless(8) if utils.bitwidth(element) == 1 else element
+    stored = ir.IntegerType.get_signless(8) if mgpu.bitwidth(element) == 1 else element
     address = utils.getelementptr(utils.memref_ptr(memory), [place], stored)
-    return address, ir.VectorType.get((run,), stored), min(16, run * utils.bytewidth(stored))
+    return address, ir.VectorType.get((run,), stored), min(16, run * mgpu.bytewidth(stored))
 
 
 def _read(memory: Any, place: Any, run: int) -> list[Any]:

@@ -12,11 +12,25 @@ THREADS = 128
 WARP = 32
 VECTOR = 4
 """Elements in the widest load."""
-PROGRAMS = 512
-"""About four for each multiprocessor of an H100, so that some compute while others wait for memory."""
-FEW_PROGRAMS = 64
-MANY_TILES = 8
-"""Splitting time reads the inputs again, so it is for few programs with many tiles each."""
+
+
+class Tuning(NamedTuple):
+    """Tile sizes and thresholds. They are reasoned, not measured: `benchmarks/gpu.py` tries their neighbours."""
+
+    programs: int
+    """So many fill the card."""
+    few_programs: int
+    many_tiles: int = 8
+    """Splitting time reads the inputs again, so it is for few programs with many tiles each."""
+    rows: int = 8
+    """Rows in a segment: a multiple of `VECTOR`."""
+    long_trajectory: int = 4096
+    """Where time is last, shorter ones get one vector a thread. There are usually many, which keeps memory busy."""
+
+
+def tuning_for(multiprocessors: int) -> Tuning:
+    """Nearly four programs for each multiprocessor, so that some compute while others wait for memory."""
+    return Tuning(programs=multiprocessors * 39 // 10, few_programs=multiprocessors // 2)
 
 
 class Plan(NamedTuple):
@@ -68,23 +82,22 @@ class Plan(NamedTuple):
         return VECTOR if self.time_is_last and self.length % self.rows == 0 else 1
 
 
-def make_plan(shape: tuple[int, ...], axis: int, reverse: bool) -> Plan:
+def make_plan(shape: tuple[int, ...], axis: int, reverse: bool, tuning: Tuning) -> Plan:
     """Neighbouring threads take neighbouring memory. Beyond that, tiles narrow until the card is full."""
-    plan = Plan(shape, axis, reverse, rows=8, segments=1)
+    plan = Plan(shape, axis, reverse, rows=tuning.rows, segments=1)
     if plan.time_is_last:
-        # Long rows need more loads in flight than short ones, of which there are usually many.
-        plan = plan._replace(rows=VECTOR if plan.length < 4096 else 2 * VECTOR)
+        plan = plan._replace(rows=VECTOR if plan.length < tuning.long_trajectory else tuning.rows)
         widest, narrowest = THREADS // WARP, 1
     else:
         widest, narrowest = THREADS, min(8, plan.trajectories)  # Eight floats are one sector of memory.
 
     while plan.height < plan.length and plan.width // 2 >= narrowest:
-        if plan.width <= widest and plan.groups >= PROGRAMS:
+        if plan.width <= widest and plan.groups >= tuning.programs:
             break
         plan = plan._replace(segments=2 * plan.segments)
 
-    if plan.groups > FEW_PROGRAMS or plan.tiles <= MANY_TILES:
+    if plan.groups > tuning.few_programs or plan.tiles <= tuning.many_tiles:
         return plan
     # The summaries of a trajectory's chunks have to fit in one tile.
-    tiles = math.ceil(plan.tiles / min(PROGRAMS // plan.groups, plan.height))
+    tiles = math.ceil(plan.tiles / min(tuning.programs // plan.groups, plan.height))
     return plan._replace(chunks=math.ceil(plan.tiles / tiles))
