@@ -30,7 +30,10 @@ on_a_card = backends.TABLE["kernel"]["any"]
 backends.TABLE |= {
     "tree": {"any": backends.TABLE["blocked"]["any"]},
     "ffi": backends.TABLE["kernel"],
-    "mosaic": {"cpu": backends.fused(emulate, on_a_card.longest_window), "any": on_a_card},
+    "mosaic": {
+        "cpu": backends.fused(emulate, on_a_card.longest_window)._replace(declines=on_a_card.declines),
+        "any": on_a_card,
+    },
 }
 
 

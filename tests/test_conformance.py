@@ -56,6 +56,7 @@ def test_matches_reference(backend, name, shape, time_axis, bootstrap, without, 
 @pytest.mark.parametrize(
     ("shape", "time_axis"),
     [((length, 2), 0) for length in (1, 2, 15, 16, 17, 31, 32, 33, 255, 256, 257, 1023, 1024, 1025, 4097)]
+    + [((length, 1), 0) for length in (32767, 32768, 32769)]
     + [((rows, 33), 1) for rows in (1, 3, 4, 5, 7, 8, 9)],
 )
 @given(gamma=discounts, ends=densities, seed=seeds)
@@ -223,8 +224,8 @@ def test_new_hyperparameters_compile_nothing(backend):
     assert not later
 
 
-@pytest.mark.parametrize("backend", ["scan", "tree", "kernel"])
-@pytest.mark.parametrize("n", [2, 8, 9, 14, 23])
+@pytest.mark.parametrize("backend", ["scan", "tree", "kernel", "mosaic"], indirect=True)
+@pytest.mark.parametrize("n", [2, 8, 9, 14, 16, 17, 23])
 @pytest.mark.parametrize("without", [(), ("mask",), ("mask", "terminated", "truncated")])
 def test_windows_either_side_of_the_unrolling_limit(backend, n, without):
     gamma = np.random.default_rng(0).uniform(0.8, 1, (30, 1)).astype("f4") if n % 2 else 0.9

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from emulator import cards
-from rollouts import RECURRENCES, arguments, assert_close, assert_matches_reference, rollout
+from emulator import cards, threads
+from rollouts import ESTIMATORS, RECURRENCES, arguments, assert_close, assert_matches_reference, rollout, split
 
 import jaxreturns as jr
 from jaxreturns._src import backends
@@ -168,3 +168,53 @@ def test_sample_for_every_card(backend, name, shape, time_axis):
     data = rollout(shape, time_axis, ends=0.02)
     gamma = jr.continuous_discount(data["q_values"] ** 2, rate=0.1, reward_kind="rate", rule="hold")
     assert_matches_reference(name, arguments(name, data, bootstrap="last_value", gamma=gamma), backend)
+
+
+@pytest.fixture
+def launches(backend, monkeypatch):
+    """A list that grows by one for each launch of the emulated kernel."""
+    if jax.default_backend() != "cpu":
+        pytest.skip("launches are counted in the emulator")
+    launches, run = [], threads.run
+    monkeypatch.setattr(threads, "run", lambda *call: launches.append(run(*call)))
+    return launches
+
+
+@on_the_kernel
+@pytest.mark.parametrize(("name", "n"), [("n_step_returns", 16), ("n_step_transitions", 3)])
+@pytest.mark.parametrize(("shape", "time_axis"), [((270, 9), 0), ((2, 1028), 1)])
+def test_windows_cross_tiles_in_one_launch(backend, launches, name, n, shape, time_axis):
+    assert plan_for(shape, time_axis).tiles > 1
+    given = arguments(name, rollout(shape, time_axis, ends=0.02), bootstrap="last_value", n=n)
+    assert_matches_reference(name, given, backend)
+    assert len(launches) == 1
+
+
+@on_the_kernel
+def test_launches_do_not_grow_with_the_window_where_time_is_split(backend, launches, small_card):
+    assert plan_for((1, 2600), 1).chunks > 1
+    given = arguments("n_step_returns", rollout((1, 2600), 1, ends=0.02), n=16)
+    assert_matches_reference("n_step_returns", given, backend)
+    assert len(launches) == 4  # Two solves, of two launches each, find the ends and the next kept rows.
+
+
+@on_the_kernel
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_a_backward_pass_is_one_launch(backend, launches, name):
+    data = rollout((270, 9), ends=0.02)
+    given = arguments(name, data, bootstrap="last_value", n=3, without=["gamma"])
+    floats = {key: x for key, x in split(given)[0].items() if x.dtype.kind == "f"} | {"dt": data["q_values"] ** 2}
+
+    def pull_back_on(backend):
+        def estimate(floats):
+            arrays = {key: x for key, x in floats.items() if key != "dt"}
+            gamma = jr.continuous_discount(floats["dt"], rate=0.1, reward_kind="rate", rule="hold")
+            results = getattr(jr, name)(**(given | arrays), gamma=gamma, stop_gradient=False, backend=backend)
+            return sum(x for x in jax.tree.leaves(results) if x.dtype.kind == "f")
+
+        return jax.block_until_ready(jax.vjp(estimate, floats))[1]
+
+    pull_back = pull_back_on(backend)
+    launches.clear()
+    assert_close(jax.jit(pull_back)(data["values"]), pull_back_on("scan")(data["values"]), tolerance=1e-5)
+    assert len(launches) == 1

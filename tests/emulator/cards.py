@@ -74,8 +74,9 @@ def lower(function, arguments, architecture):
     card = device(architecture)
     sharding = jax.NamedSharding(jax.sharding.Mesh([card], "card"), jax.P())
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments)
+    traced = jax.jit(function).trace(types)
     with jax.default_device(card):  # Mosaic takes its architecture from the default device.
-        return jax.jit(function).lower(types)
+        return traced.lower()
 
 
 @contextlib.contextmanager

@@ -9,13 +9,14 @@ SPACING = 2**40
 NOBODY, SEVERAL = -1, -2
 
 
-def byte_places(offsets, size, limit):
-    """A row of `size` places for each offset."""
-    if (offsets % size).any():
-        raise Fault(f"an access of {size} bytes is misaligned")
-    if offsets.min() < 0 or offsets.max() + size > limit:
-        raise Fault(f"an access is out of bounds: offsets {offsets.min()} to {offsets.max()} of {limit} bytes")
-    return offsets[:, None] + np.arange(size)
+def byte_places(offsets, used, limit):
+    """For each offset, a row of the places that count. `used` has a flag for each byte of the access."""
+    if (offsets % len(used)).any():
+        raise Fault(f"an access of {len(used)} bytes is misaligned")
+    places = offsets[:, None] + np.flatnonzero(used)
+    if places.min() < 0 or places.max() >= limit:
+        raise Fault(f"an access is out of bounds: bytes {places.min()} to {places.max()} of {limit}")
+    return places
 
 
 class GlobalMemory:
@@ -28,14 +29,14 @@ class GlobalMemory:
     def address_of(self, number):
         return (number + 1) * SPACING
 
-    def load(self, addresses, size, threads):
-        number, places = self._locate(addresses, size)
+    def load(self, addresses, used, threads):
+        number, places = self._locate(addresses, used)
         if number in self.writes:
             raise Fault("an output is read")
         return self.buffers[number][places]
 
-    def store(self, addresses, data, threads):
-        number, places = self._locate(addresses, data.shape[1])
+    def store(self, addresses, used, threads, data):
+        number, places = self._locate(addresses, used)
         if number not in self.writes:
             raise Fault("an input is written")
         np.add.at(self.writes[number], places, 1)
@@ -47,11 +48,11 @@ class GlobalMemory:
         if not all(counts.all() for counts in self.writes.values()):
             raise Fault("a result is never written")
 
-    def _locate(self, addresses, size):
+    def _locate(self, addresses, used):
         number = round(addresses[0] / SPACING) - 1
         if not 0 <= number < len(self.buffers):
             raise Fault("an access is out of bounds: it is near no buffer")
-        return number, byte_places(addresses - self.address_of(number), size, self.buffers[number].size)
+        return number, byte_places(addresses - self.address_of(number), used, self.buffers[number].size)
 
 
 class SharedMemory:
@@ -67,8 +68,8 @@ class SharedMemory:
         self.writer = np.full((blocks, size), NOBODY, np.int32)
         self.reader = np.full((blocks, size), NOBODY, np.int32)
 
-    def load(self, addresses, size, threads):
-        places, thread = self._locate(addresses, size, threads)
+    def load(self, addresses, used, threads):
+        places, thread = self._locate(addresses, used, threads)
         if _is_another(self.writer[places], thread).any():
             raise Fault("a barrier is missing: a thread reads what another has just written")
         if not self.filled[places].all():
@@ -79,8 +80,8 @@ class SharedMemory:
         self.reader[tuple(index[also_read] for index in places)] = SEVERAL
         return self.bytes[places]
 
-    def store(self, addresses, data, threads):
-        places, thread = self._locate(addresses, data.shape[1], threads)
+    def store(self, addresses, used, threads, data):
+        places, thread = self._locate(addresses, used, threads)
         if _is_another(self.reader[places], thread).any():
             raise Fault("a barrier is missing: a thread overwrites what another has just read")
         written_before = _is_another(self.writer[places], thread)
@@ -93,9 +94,9 @@ class SharedMemory:
     def pass_barrier(self, blocks):
         self.writer[blocks] = self.reader[blocks] = NOBODY
 
-    def _locate(self, addresses, size, threads):
+    def _locate(self, addresses, used, threads):
         thread = threads[:, None]
-        places = byte_places(addresses, size, self.bytes.shape[1])
+        places = byte_places(addresses, used, self.bytes.shape[1])
         return tuple(np.broadcast_arrays(thread // self.threads_per_block, places)), thread
 
 

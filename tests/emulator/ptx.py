@@ -28,6 +28,8 @@ class Instruction(NamedTuple):
     name: str
     types: list[np.dtype]
     operands: list[str]
+    used_bytes: int | None = None
+    """A bit for each byte of a load that counts, where the compiler has widened it to a whole vector."""
 
 
 class Listing(NamedTuple):
@@ -39,13 +41,16 @@ class Listing(NamedTuple):
 def parse(ptx):
     body = ptx[ptx.index("{", ptx.index(".entry")) :]
     body = re.sub(r"//.*|^\s*\.(loc|section|file)\s.*", "", body, flags=re.MULTILINE)
-    instructions, labels = [], {}
+    instructions, labels, used_bytes = [], {}, None
     for statement in body.split(";")[:-1]:
         for label in re.findall(r"(\$\w+):", statement):
             labels[label] = len(instructions)
         text = " ".join(re.sub(r"\$\w+:", "", statement).split()).lstrip("{} ")
-        if not text.startswith((".reg", ".shared", ".pragma")):
-            instructions.append(_instruction(text))
+        if pragma := re.fullmatch(r'\.pragma "used_bytes_mask (\w+)"', text):
+            used_bytes = int(pragma[1], 0)
+        elif not text.startswith((".reg", ".shared", ".pragma")):
+            instructions.append(_instruction(text)._replace(used_bytes=used_bytes))
+            used_bytes = None
     return Listing(instructions, labels)
 
 

@@ -136,14 +136,16 @@ class Threads:
     def load(self, instruction):
         targets, [dtype] = elements(instruction.operands[0]), instruction.types
         memory, addresses = self.locate(instruction, instruction.operands[1])
-        data = np.zeros((self.numbers.size, len(targets) * dtype.itemsize), np.uint8)
-        data[self.active] = memory.load(addresses, data.shape[1], self.numbers[self.active])
+        size = len(targets) * dtype.itemsize
+        used = [instruction.used_bytes is None or bool(instruction.used_bytes >> byte & 1) for byte in range(size)]
+        data = np.full((self.numbers.size, size), 0xFF, np.uint8)  # What is not loaded is NaN.
+        data[np.ix_(self.active, used)] = memory.load(addresses, used, self.numbers[self.active])
         self.write_bytes(targets, data, dtype)
 
     def store(self, instruction):
         memory, addresses = self.locate(instruction, instruction.operands[0])
         data = self.as_bytes(elements(instruction.operands[1]), instruction.types[0])
-        memory.store(addresses, data[self.active], self.numbers[self.active])
+        memory.store(addresses, [True] * data.shape[1], self.numbers[self.active], data[self.active])
 
     def whole_groups(self, size):
         """Which groups of `size` threads are here. None may be here in part."""

@@ -29,6 +29,8 @@ class Implementation(NamedTuple):
     """Whether it works in float64, whatever the dtype of the results."""
     obstacle: Callable[[Site], str | None] = lambda site: None
     """What keeps it from running there, if anything does."""
+    declines: Callable[[Routine, Sequence[Array], Site], bool] = lambda routine, operands, site: False
+    """Whether `fuse` would be slower on these operands than `solve` with XLA around it."""
 
 
 def fused(fuse: Runner, longest_window: float) -> Implementation:
@@ -50,7 +52,9 @@ TABLE: dict[str, dict[str, Implementation]] = {
     "blocked": {"cpu": _BLOCKED._replace(wide=True), "any": _BLOCKED},
     "kernel": {
         "cpu": fused(_on_first_use("cpu.ffi"), math.inf)._replace(wide=True, obstacle=cpu.obstacle),
-        "any": fused(_on_first_use("gpu.launches"), 1)._replace(obstacle=gpu.obstacle),
+        "any": fused(_on_first_use("gpu.launches"), SHORT_WINDOW)._replace(
+            obstacle=gpu.obstacle, declines=gpu.declines
+        ),
     },
 }
 """By name, and then by platform."""

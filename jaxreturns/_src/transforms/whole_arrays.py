@@ -19,7 +19,8 @@ from jaxreturns.types import Backend
 
 def run_on_device(routine: Routine, backend: Backend, operands: Sequence[Array], site: Site) -> list[Array]:
     implementation = backends.select(backend, site)
-    if implementation.fuse and site.time_shards is None and routine.window <= implementation.longest_window:
+    within_reach = site.time_shards is None and routine.window <= implementation.longest_window
+    if implementation.fuse and within_reach and not implementation.declines(routine, operands, site):
         return implementation.fuse(routine, operands, site)
 
     def solver(span: Span) -> Array:

@@ -1,22 +1,24 @@
 """The fused GPU kernel: it runs a rule on tiles in registers, in Pallas for Mosaic GPU.
 
 `plan` deals rows to threads, `program` finds them in memory, `tiles` solves them and `launches`
-puts these together. `machine` is the card.
+puts these together. `lowerable` fits derivatives to Mosaic, and `machine` is the card.
 """
 
 import functools
 import importlib.util
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreturns._src.backends.gpu.plan import Tuning, tuning_for
+from jaxreturns._src.axes import full_shape
+from jaxreturns._src.backends.gpu.plan import Plan, Tuning, make_plan, rows_that_fit, tuning_for
 from jaxreturns._src.backends.site import Site
 from jaxreturns._src.extras import install_command
 from jaxreturns._src.recurrence import Gain, Span
-from jaxreturns._src.routine import solving
+from jaxreturns._src.routine import Routine, solving
 
 OLDEST_JAX = (0, 11, 2)
 NEWEST_TESTED_JAX = (0, 12, 2)
@@ -43,6 +45,20 @@ def obstacle(site: Site) -> str | None:
             f"It is tested with jax {_dotted(OLDEST_JAX)} to {_dotted(NEWEST_TESTED_JAX)}"
         )
     return None
+
+
+def declines(routine: Routine, operands: Sequence[Array], site: Site) -> bool:
+    """Where time is split, each row of a window would take a launch of its own."""
+    return routine.window > 1 and plan_at(routine, operands, site).chunks > 1
+
+
+def plan_at(routine: Routine, operands: Sequence[Array], site: Site, tuning: Tuning | None = None) -> Plan:
+    """A routine with many operands, as a gradient has, gets fewer rows a thread, so that no register spills."""
+    tuning = tuning or tuning_at(site)
+    # What a link hands on is used up sooner than an operand.
+    values_a_row = sum(x.ndim > 0 for x in operands) + len(routine.results) + len(routine.outline.links) // 2
+    tuning = tuning._replace(rows=min(tuning.rows, rows_that_fit(values_a_row)))
+    return make_plan(full_shape(operands), site.axis, routine.reverse, tuning)
 
 
 def tuning_at(site: Site) -> Tuning:

@@ -10,8 +10,9 @@ from jax import Array, lax
 
 from jaxreturns._src.axes import full_shape
 from jaxreturns._src.backends import gpu
+from jaxreturns._src.backends.gpu import lowerable
 from jaxreturns._src.backends.gpu.machine import Machine, Ref
-from jaxreturns._src.backends.gpu.plan import Plan, Tuning, make_plan
+from jaxreturns._src.backends.gpu.plan import Plan, Tuning
 from jaxreturns._src.backends.gpu.program import Program
 from jaxreturns._src.backends.gpu.tiles import Carry, TileSweep, value_before_chunk
 from jaxreturns._src.backends.site import Site
@@ -41,7 +42,7 @@ def run(
         )
 
     calls = _summary_types(routine)
-    plan, summaries = make_plan(shape, site.axis, routine.reverse, tuning or gpu.tuning_at(site)), []
+    plan, summaries = gpu.plan_at(routine, operands, site, tuning), []
     if plan.chunks > 1:
         # A call's span may depend on the answers to earlier calls, so they are summarized in order.
         for count in range(1, len(calls) + 1):
@@ -94,11 +95,14 @@ def _launch(
                 program.store(ref, tuple(shape), turns, x, run)
 
         def solve(tile: Array, loaded: Any, carries: list[Carry]) -> list[Carry]:
-            sweep = TileSweep(program, tile, carries)
-            values = rule(jax.tree.map(_to_working_width, loaded), sweep)
+            def on_tile() -> tuple[list[Array], list[Carry]]:
+                sweep = TileSweep(program, tile, carries)
+                return rule(jax.tree.map(_to_working_width, loaded), sweep), sweep.carries
+
+            values, carries_after = lowerable.call(on_tile)
             if results is not None:
                 store(values, program.turns(tile), plan.vector)
-            return jax.tree.map(machine.spread, sweep.carries)
+            return jax.tree.map(machine.spread, carries_after)
 
         starts = [value_before_chunk(program, span) for span in load(summary_refs, summaries, 0)]
         starts += [jnp.zeros((), call.offset.dtype) for call in calls[len(starts) :]]

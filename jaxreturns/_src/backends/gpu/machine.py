@@ -51,7 +51,16 @@ class Machine:
 
     def spread(self, x: Array, size: int = THREADS) -> Array:
         """`x` with a register for each element, even where they are all equal."""
-        return plgpu.layout_cast(jnp.broadcast_to(x, (size,)), _SPREAD)
+        x = plgpu.layout_cast(jnp.broadcast_to(x, (size,)), _SPREAD)
+        if x.dtype != jnp.int32:
+            return x
+
+        # Mosaic takes `where(flags, 0, x)` for unsigned, and then refuses to put it beside a signed array.
+        @plgpu.inline_mgpu(arg_types=(_SPREAD,), return_type=_type(x.shape, x.dtype))
+        def signed(_: Any, array: Any) -> Any:
+            return _from_registers(list(array.registers.flat), array, jnp.int32)
+
+        return signed(x)
 
     def threads(self) -> Array:
         """Each thread's number."""

@@ -12,6 +12,8 @@ THREADS = 128
 WARP = 32
 VECTOR = 4
 """Elements in the widest load."""
+MOST_VALUES = 104
+"""Operands and results that a thread can hold in its 255 registers, beside the next tile and the arithmetic."""
 
 
 class Tuning(NamedTuple):
@@ -23,7 +25,7 @@ class Tuning(NamedTuple):
     many_tiles: int = 8
     """Splitting time reads the inputs again, so it is for few programs with many tiles each."""
     rows: int = 8
-    """Rows in a segment: a multiple of `VECTOR`."""
+    """The most rows in a segment: a power of two."""
     long_trajectory: int = 4096
     """Where time is last, shorter ones get one vector a thread. There are usually many, which keeps memory busy."""
 
@@ -79,14 +81,21 @@ class Plan(NamedTuple):
     @property
     def vector(self) -> int:
         """Rows that one aligned instruction can move."""
-        return VECTOR if self.time_is_last and self.length % self.rows == 0 else 1
+        return min(VECTOR, self.rows) if self.time_is_last and self.length % self.rows == 0 else 1
+
+
+def rows_that_fit(values_a_row: int) -> int:
+    """The largest power of two that keeps a segment in registers."""
+    rows = max(1, MOST_VALUES // values_a_row)
+    return 2 ** (rows.bit_length() - 1)
 
 
 def make_plan(shape: tuple[int, ...], axis: int, reverse: bool, tuning: Tuning) -> Plan:
     """Neighbouring threads take neighbouring memory. Beyond that, tiles narrow until the card is full."""
     plan = Plan(shape, axis, reverse, rows=tuning.rows, segments=1)
     if plan.time_is_last:
-        plan = plan._replace(rows=VECTOR if plan.length < tuning.long_trajectory else tuning.rows)
+        if plan.length < tuning.long_trajectory:
+            plan = plan._replace(rows=min(VECTOR, plan.rows))
         widest, narrowest = THREADS // WARP, 1
     else:
         widest, narrowest = THREADS, min(8, plan.trajectories)  # Eight floats are one sector of memory.

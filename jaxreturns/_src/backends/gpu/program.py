@@ -36,7 +36,7 @@ class Program:
 
     def join(self, rows: list[Array]) -> Array:
         """The inverse of `split`."""
-        return lax.concatenate(self._directed(rows), 0)
+        return lax.concatenate([self.machine.spread(row) for row in self._directed(rows)], 0)
 
     def turns(self, tile: Array | int) -> Array:
         """The turn of each row in a tile, counting tiles from the start of the whole sweep."""
@@ -87,7 +87,8 @@ class Program:
 
 def _digit(number: Array, stride: int, base: int) -> Array:
     """`number // stride % base`, without the cost of allowing for negative numbers."""
-    return lax.rem(lax.div(number.astype(jnp.uint32), jnp.uint32(stride)), jnp.uint32(base)).astype(jnp.int32)
+    # Clearing the sign tells the compiler so. A cast would not do: Mosaic keeps a uint32 unsigned when it is cast back.
+    return lax.rem(lax.div(number & jnp.int32(2**31 - 1), jnp.int32(stride)), jnp.int32(base))
 
 
 def _repeat(row: Array, like: Array) -> Array:

@@ -30,11 +30,11 @@ class Carry(NamedTuple):
         span = Span(value, gain, None if like.cut is None else jnp.zeros((), bool))
         return jax.tree.map(program.machine.spread, cls(span, zero))
 
-    def past(self, tile: Span) -> "Carry":
+    def past(self, tile: Span, exact: bool) -> "Carry":
+        if exact or not jnp.issubdtype(tile.offset.dtype, jnp.floating):
+            return Carry(_then(tile, self.span), self.lost)
         tile = tile._replace(offset=_apply(tile, self.lost))
         span = _then(tile, self.span)
-        if not jnp.issubdtype(span.offset.dtype, jnp.floating):
-            return Carry(span, self.lost)
         before = zero_where(tile.cut, self.span.offset)
         whole, rest = (before, 0) if tile.gain is None else tile.gain.parts(before)
         lost = (whole - span.offset) + (tile.offset + rest)
@@ -50,7 +50,12 @@ class TileSweep(Sweep):
         self.waiting = list(carries)
         self.carries: list[Carry] = []
 
-    def solve(self, span: Span, initial: Array | None = None) -> tuple[Array, Array]:
+    def shift(self, x: Array, initial: Array | None = None, among: Array | None = None) -> Array:
+        # A shift rounds nothing, and a window has too many of them to spare each a register for what is lost.
+        cut = jnp.ones((), bool) if among is None else among
+        return self.solve(Span(keep_where(among, x), cut=cut), initial, exact=True)[1]
+
+    def solve(self, span: Span, initial: Array | None = None, exact: bool = False) -> tuple[Array, Array]:
         program = self.program
         span = span._replace(offset=self.spread(span.offset))
         if not self.waiting:  # This launch only summarizes an earlier call, so the answer is never used.
@@ -62,7 +67,7 @@ class TileSweep(Sweep):
 
         rows = program.split(span)
         total, neighbours = summarize(program, rows)
-        self.carries.append(carry.past(total))
+        self.carries.append(carry.past(total, exact))
 
         values = [carry.span.offset]
         for goes_first, neighbour in reversed(neighbours):
