@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreturns._src.axes import full_shape
-from jaxreturns._src.backends.gpu.plan import Plan, Tuning, make_plan, rows_that_fit, tuning_for
+from jaxreturns._src.backends.gpu.plan import Plan, Tuning, fitted, make_plan, tuning_for
 from jaxreturns._src.backends.site import Site
 from jaxreturns._src.extras import install_command
 from jaxreturns._src.recurrence import Gain, Span
@@ -54,10 +54,9 @@ def declines(routine: Routine, operands: Sequence[Array], site: Site) -> bool:
 
 def plan_at(routine: Routine, operands: Sequence[Array], site: Site, tuning: Tuning | None = None) -> Plan:
     """A routine with many operands, as a gradient has, gets fewer rows a thread, so that no register spills."""
-    tuning = tuning or tuning_at(site)
     # What a link hands on is used up sooner than an operand.
     values_a_row = sum(x.ndim > 0 for x in operands) + len(routine.results) + len(routine.outline.links) // 2
-    tuning = tuning._replace(rows=min(tuning.rows, rows_that_fit(values_a_row)))
+    tuning = fitted(tuning or tuning_at(site), values_a_row)
     return make_plan(full_shape(operands), site.axis, routine.reverse, tuning)
 
 

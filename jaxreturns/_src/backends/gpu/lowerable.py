@@ -5,26 +5,35 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.core import eval_jaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn  # pyright: ignore[reportPrivateImportUsage]
 from jax.interpreters import ad, partial_eval
 
 
 def call(function: Callable[[], Any]) -> Any:
-    """`function()`, without dead code such as the tangents of flags, and with plain sums of tangents."""
+    """`function()`, without dead code such as the tangents of flags, and in plainer operations."""
     traced, types = jax.make_jaxpr(function, return_shape=True)()
     needed, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
-    results = jax.core.eval_jaxpr(_with_plain_sums(needed), traced.consts)
+    results = eval_jaxpr(_in_plain_operations(needed), traced.consts)
     return jax.tree.unflatten(jax.tree.structure(types), results)
 
 
-def _with_plain_sums(jaxpr: Jaxpr) -> Jaxpr:
+def _in_plain_operations(jaxpr: Jaxpr) -> Jaxpr:
     def rewritten(equation: JaxprEqn) -> JaxprEqn:
         if equation.primitive is ad.add_jaxvals_p:
             return equation.replace(primitive=lax.add_p)
+        if equation.primitive is lax.integer_pow_p and equation.params["y"] < 0:  # jax 0.11 has no such powers.
+            return _calling(lambda x: 1 / x ** -equation.params["y"], equation)
         if equation.primitive.name == "jit":
             called = equation.params["jaxpr"]
-            called = ClosedJaxpr(_with_plain_sums(called.jaxpr), called.consts)
+            called = ClosedJaxpr(_in_plain_operations(called.jaxpr), called.consts)
             return equation.replace(params=equation.params | {"jaxpr": called})
         return equation
 
     return jaxpr.replace(eqns=[rewritten(equation) for equation in jaxpr.eqns])
+
+
+def _calling(function: Callable[..., Any], equation: JaxprEqn) -> JaxprEqn:
+    """An equation that calls `function` on the same variables."""
+    [call] = jax.make_jaxpr(jax.jit(function))(*(x.aval for x in equation.invars)).eqns
+    return call.replace(invars=equation.invars, outvars=equation.outvars)

@@ -12,8 +12,6 @@ THREADS = 128
 WARP = 32
 VECTOR = 4
 """Elements in the widest load."""
-MOST_VALUES = 104
-"""Operands and results that a thread can hold in its 255 registers, beside the next tile and the arithmetic."""
 
 
 class Tuning(NamedTuple):
@@ -26,6 +24,8 @@ class Tuning(NamedTuple):
     """Splitting time reads the inputs again, so it is for few programs with many tiles each."""
     rows: int = 8
     """The most rows in a segment: a power of two."""
+    most_values: int = 104
+    """Operands and results that a thread can hold in its 255 registers, beside the next tile and the arithmetic."""
     long_trajectory: int = 4096
     """Where time is last, shorter ones get one vector a thread. There are usually many, which keeps memory busy."""
 
@@ -84,10 +84,12 @@ class Plan(NamedTuple):
         return min(VECTOR, self.rows) if self.time_is_last and self.length % self.rows == 0 else 1
 
 
-def rows_that_fit(values_a_row: int) -> int:
-    """The largest power of two that keeps a segment in registers."""
-    rows = max(1, MOST_VALUES // values_a_row)
-    return 2 ** (rows.bit_length() - 1)
+def fitted(tuning: Tuning, values_a_row: int) -> Tuning:
+    """`tuning`, with no more rows in a segment than stay in registers."""
+    rows = tuning.rows
+    while rows > 1 and rows * values_a_row > tuning.most_values:
+        rows //= 2
+    return tuning._replace(rows=rows)
 
 
 def make_plan(shape: tuple[int, ...], axis: int, reverse: bool, tuning: Tuning) -> Plan:
