@@ -1,6 +1,7 @@
 """What every back end must do, for every estimator."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +21,12 @@ from rollouts import (
 )
 
 import jaxreturns as jr
+from jaxreturns._src.backends import searching
 
 discounts = st.sampled_from([0, 1, 0.999999, 0.99, 0.5, 1e-3])
 densities = st.sampled_from([0, 0.02, 0.5, 2])
 seeds = st.integers(0, 2**16)
+search = jax.jit(searching.shift_among, static_argnums=(3, 4))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -231,3 +234,35 @@ def test_windows_either_side_of_the_unrolling_limit(backend, n, without):
     gamma = np.random.default_rng(0).uniform(0.8, 1, (30, 1)).astype("f4") if n % 2 else 0.9
     given = arguments("n_step_transitions", rollout((30, 3), ends=0.05), without=without, n=n, gamma=gamma)
     assert_matches_reference("n_step_transitions", given, backend)
+
+
+@pytest.mark.parametrize("reverse", [True, False])
+@pytest.mark.parametrize(("shape", "axis"), [((17, 3), 0), ((2, 32, 3), 1), ((3, 33), 1), ((32768, 2), 0)])
+@given(kept=st.sampled_from([0, 1e-3, 0.03, 0.5, 1]), seed=seeds)
+def test_the_search_finds_the_next_kept_row(shape, axis, reverse, kept, seed):
+    data = rollout(shape, axis, seed=seed, masked=1 - kept)
+    x, among, initial = data["values"], data["mask"], data["last_value"]
+    got = search(x, np.expand_dims(initial, axis), among, axis, reverse)
+    expected, following = [], initial
+    order = slice(None, None, -1 if reverse else 1)
+    for row, is_kept in zip(np.moveaxis(x, axis, 0)[order], np.moveaxis(among, axis, 0)[order], strict=True):
+        expected.append(following)
+        following = np.where(is_kept, row, following)
+    np.testing.assert_array_equal(got, np.stack(expected[order], axis))
+
+
+@pytest.mark.parametrize("length", [16, 17, 1025, 32768, 32769])
+@pytest.mark.parametrize("backend", ["blocked", "tree"])
+@given(masked=st.sampled_from([0.3, 0.999]), seed=seeds)
+def test_a_mask_either_side_of_the_search(backend, length, masked, seed):
+    data = rollout((length,), seed=seed, ends=0.002, masked=masked)
+    assert_matches_reference("gae", arguments("gae", data, bootstrap="last_value"), backend)
+
+
+@pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.parametrize("length", [16, 100])
+def test_blocked_lowers_for_a_tpu_without_float64_or_a_loop(name, length):
+    arrays, rest = split(arguments(name, rollout((length, 3)), bootstrap="last_value"))
+    call = jax.jit(lambda arrays: getattr(jr, name)(**arrays, **rest, backend="blocked"))
+    module = jax.export.export(call, platforms=["tpu"])(arrays).mlir_module()
+    assert not re.search(r"[<x]f64>|stablehlo\.while|custom_call", module)

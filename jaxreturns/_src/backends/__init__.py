@@ -27,6 +27,8 @@ class Implementation(NamedTuple):
     """Of the routines that `fuse` takes."""
     wide: bool = False
     """Whether it works in float64, whatever the dtype of the results."""
+    searches: bool = False
+    """Whether a shift under a mask searches for the next kept row, which takes fewer launches than `solve`."""
     obstacle: Callable[[Site], str | None] = lambda site: None
     """What keeps it from running there, if anything does."""
     declines: Callable[[Routine, Sequence[Array], Site], bool] = lambda routine, operands, site: False
@@ -45,11 +47,16 @@ def _on_first_use(module: str) -> Runner:
     return lambda *call: importlib.import_module(f"{__name__}.{module}").run(*call)
 
 
-_BLOCKED = Implementation(lambda span, site, reverse: blocked.solve(span, site.axis, reverse))
+def _in_xla(solve: Callable[[Span, int, bool], Array]) -> Solver:
+    return lambda span, site, reverse: solve(span, site.axis, reverse)
+
 
 TABLE: dict[str, dict[str, Implementation]] = {
     "scan": {"any": fused(scan.run, SHORT_WINDOW)},
-    "blocked": {"cpu": _BLOCKED._replace(wide=True), "any": _BLOCKED},
+    "blocked": {
+        "cpu": Implementation(_in_xla(blocked.solve), wide=True),
+        "any": Implementation(_in_xla(blocked.solve_in_few_launches), searches=True),
+    },
     "kernel": {
         "cpu": fused(_on_first_use("cpu.ffi"), math.inf)._replace(wide=True, obstacle=cpu.obstacle),
         "any": fused(_on_first_use("gpu.launches"), SHORT_WINDOW)._replace(

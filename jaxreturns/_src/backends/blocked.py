@@ -17,6 +17,8 @@ SMALL_BLOCK = 8
 """For more rows than that. Rounding errors add up over the rows of a block and over the levels."""
 OPEN_LEVELS = 5
 """Where the length is left open, so many levels of small blocks, and then a loop over what remains."""
+SHORT = 16
+"""Up to so many rows, redoing the work for each row costs an accelerator less than a second launch."""
 
 
 def solve(span: Span, axis: int, reverse: bool) -> Array:
@@ -24,6 +26,20 @@ def solve(span: Span, axis: int, reverse: bool) -> Array:
     length = span.offset.shape[axis]
     block = SMALL_BLOCK if is_symbolic(length) or length > BLOCK**3 else BLOCK
     return _solve(span, axis, reverse, block, level=0)
+
+
+def solve_in_few_launches(span: Span, axis: int, reverse: bool) -> Array:
+    """`solve` for an accelerator. On a short axis nothing is stored, so XLA may fuse it with the rule around it."""
+    length = span.offset.shape[axis]
+    if is_symbolic(length) or length > SHORT:
+        return solve(span, axis, reverse)
+
+    def row_at(t: int) -> Span:
+        return jax.tree.map(lambda x: x if x.ndim == 0 or x.shape[axis] == 1 else lax.index_in_dim(x, t, axis), span)
+
+    y = jnp.zeros_like(row_at(0).offset)
+    values = [y := row_at(t).step(y) for t in (reversed(range(length)) if reverse else range(length))]
+    return lax.concatenate(values[::-1] if reverse else values, axis)
 
 
 def solve_in_order(span: Span, axis: int, reverse: bool) -> Array:

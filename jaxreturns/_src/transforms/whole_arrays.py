@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxreturns._src import backends
 from jaxreturns._src.axes import Shape, full_shape, is_symbolic, next_row, row_numbers, solved_last, starting_from
+from jaxreturns._src.backends import blocked, searching
 from jaxreturns._src.backends.site import Site
 from jaxreturns._src.recurrence import Span, Sweep, Window
 from jaxreturns._src.routine import Routine
@@ -29,7 +30,8 @@ def run_on_device(routine: Routine, backend: Backend, operands: Sequence[Array],
     shape, wide = full_shape(operands), implementation.wide
     with _allowing_float64(shape) if wide else contextlib.nullcontext():
         if site.time_shards is None:
-            sweep = ArraySweep(shape, site.axis, routine.reverse, solver, wide)
+            kind = SearchingSweep if implementation.searches else ArraySweep
+            sweep = kind(shape, site.axis, routine.reverse, solver, wide)
         else:
             sweep = ShardSweep(shape, site, routine.reverse, solver, wide)
         results = routine.finish(routine.apply(operands, sweep), shape, site.axis)
@@ -83,6 +85,16 @@ class ArraySweep(Sweep):
 
     def _spread_windows(self, windows: Sequence[Window]) -> list[Window]:
         return [Window(span._replace(offset=self.spread(span.offset)), self.spread(last)) for span, last in windows]
+
+
+class SearchingSweep(ArraySweep):
+    """Saves launches under a mask, except on an axis that is solved in one launch anyway."""
+
+    def shift(self, x: Array, initial: Array | None = None, among: Array | None = None) -> Array:
+        length = self.shape[self.axis]
+        if among is None or is_symbolic(length) or not blocked.SHORT < length <= searching.LONGEST:
+            return super().shift(x, initial, among)
+        return searching.shift_among(self.spread(x), initial, among, self.axis, self.reverse)
 
 
 class ShardSweep(ArraySweep):

@@ -1,0 +1,48 @@
+"""Finding each row's next kept row in at most two launches, where a recurrence would take up to six."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxreturns._src.axes import row_numbers
+
+WORD = 32
+LONGEST = WORD**3
+"""Each word looks at every other, which up to this length is at most `WORD` comparisons a row."""
+_BITS = np.uint32(1) << np.arange(WORD, dtype=np.uint32)
+
+
+def shift_among(x: Array, initial: Array | None, among: Array, axis: int, reverse: bool) -> Array:
+    """`Sweep.shift`, for `x` of the full shape."""
+    among, length = jnp.broadcast_to(among, x.shape), x.shape[axis]
+    if reverse:
+        rows = _later_kept_row(among, axis)
+    else:
+        rows = length - 1 - jnp.flip(_later_kept_row(jnp.flip(among, axis), axis), axis)
+    found = (rows >= 0) & (rows < length)
+    picked = jnp.take_along_axis(x, jnp.where(found, rows, 0).astype(jnp.uint32), axis, mode="promise_in_bounds")
+    return jnp.where(found, picked, x.dtype.type(0) if initial is None else initial)
+
+
+def _later_kept_row(kept: Array, axis: int) -> Array:
+    """For each row the first kept row after it, or the length if there is none. Flags are packed, a bit a row."""
+    length = kept.shape[axis]
+    count = (length - 1) // WORD + 1
+    kept = jnp.pad(kept, [(0, count * WORD - length if d == axis else 0) for d in range(kept.ndim)])
+    kept = kept.reshape(*kept.shape[:axis], count, WORD, *kept.shape[axis + 1 :])
+    word_number = row_numbers(kept.shape, axis)
+    own_bit = _BITS.reshape([WORD if d == axis + 1 else 1 for d in range(kept.ndim)])
+    words = jnp.where(kept, own_bit, np.uint32(0)).sum(axis + 1, jnp.uint32, keepdims=True)
+
+    # With the words along both axes, each takes the least row of the words after it.
+    firsts = jnp.where(kept, word_number * WORD + row_numbers(kept.shape, axis + 1), length).min(
+        axis + 1, keepdims=True
+    )
+    is_later = word_number > word_number.swapaxes(axis, axis + 1)
+    in_later_words = jnp.expand_dims(jnp.where(is_later, firsts, length).min(axis), axis + 1)
+
+    later_bits = words & ~(own_bit | (own_bit - 1))
+    trailing_zeros = lax.population_count(~later_bits & (later_bits - 1)).astype(jnp.int32)
+    rows = jnp.where(later_bits == 0, in_later_words, word_number * WORD + trailing_zeros)
+    rows = lax.collapse(rows, axis, axis + 2)
+    return lax.slice_in_dim(rows, 0, length, axis=axis)
