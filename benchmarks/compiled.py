@@ -1,8 +1,9 @@
-"""What the back ends compile to on an H100: launches, bytes moved, register spills and compile time.
+"""What the back ends compile to on a card: launches, bytes moved, register spills and compile time.
 
     pip install -e ".[cuda]"
     python benchmarks/compiled.py
 
+The card is an H100, or the one that JAXRETURNS_CARD names (sm_80, sm_89, sm_100).
 It needs no GPU and runs nothing. The exit status is 1 if a target is missed.
 """
 
@@ -11,41 +12,39 @@ import dataclasses
 import functools
 import inspect
 import math
-import os
 import re
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import topologies
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from emulator import cards
+from gpu import associative_gae
 
 import jaxreturns as jr
+from jaxreturns._src.backends import gpu
 from jaxreturns._src.backends.gpu.plan import make_plan
-
-# An H100 SXM, as XLA's GpuTargetConfigProto in text form.
-H100 = f"""
-platform_name: "CUDA"
-device_description_str: "NVIDIA H100 80GB HBM3"
-runtime_version {{ major: 13 }}
-dnn_version_info {{ major: 9 minor: 7 }}
-gpu_device_info {{
-  cuda_compute_capability {{ major: 9 }}
-  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
-  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
-  block_dim_limit_x: {2**31 - 1}  block_dim_limit_y: {2**16 - 1}  block_dim_limit_z: {2**16 - 1}
-  registers_per_block_limit: {2**16}  registers_per_core_limit: {2**16}
-  shared_memory_per_block: {48 << 10}  shared_memory_per_block_optin: {227 << 10}  shared_memory_per_core: {228 << 10}
-  l2_cache_size: {50 << 20}  device_memory_size: {79 << 30}  memory_bandwidth: {3352 * 10**9}
-}}
-"""
+from jaxreturns._src.backends.site import Site
 
 ESTIMATORS = ["discounted_returns", "gae", "lambda_returns", "vtrace", "retrace", "linear_recurrence"]
+WINDOWS = ["n_step_returns", "n_step_transitions"]
 BACKENDS = ["scan", "associative_scan", "blocked", "kernel"]
-GAE_SIZES = [(8, 32768), (128, 4096), (1001, 777), (2048, 64), (4096, 4096), (32768, 64), (30001, 5), (65536, 256)]
+GAE_SIZES = [
+    (8, 32768),
+    (16, 4096),
+    (128, 4096),
+    (1001, 777),
+    (2048, 64),
+    (4096, 4096),
+    (32768, 64),
+    (30001, 5),
+    (65536, 256),
+]
 OTHER_SIZES = [(128, 4096), (1001, 777)]
 
 
@@ -55,7 +54,10 @@ class Case(NamedTuple):
     batch: int
     time_axis: int
     inputs: str = "next_values"
-    """`next_values` with both flags, `last_value` with one, `bfloat16`, or `everything`: a mask and Δt as well."""
+    """`next_values` with both flags, `last_value` with one, `bfloat16`, or `everything`: a mask and Δt as well.
+
+    `backward` is `everything`, with the gradient of each float input.
+    """
 
     @property
     def shape(self):
@@ -65,6 +67,8 @@ class Case(NamedTuple):
 @dataclasses.dataclass
 class Cost:
     launches: int = 0
+    kernels: int = 0
+    """The launches that are Mosaic's and not XLA's."""
     bytes: int = 0
     loops: int = 0
     floor: int = 0
@@ -78,7 +82,7 @@ def cases():
     for axis in (0, 1):
         for size in GAE_SIZES:
             yield Case("gae", *size, axis), BACKENDS
-        for size in [(128, 4096), (32768, 64)]:
+        for size in [(16, 4096), (128, 4096), (32768, 64)]:
             for inputs in ("last_value", "bfloat16", "everything"):
                 yield Case("gae", *size, axis, inputs), ["blocked", "kernel"]
         for name in ESTIMATORS:
@@ -86,13 +90,18 @@ def cases():
                 for size in OTHER_SIZES:
                     yield Case(name, *size, axis), ["scan", "blocked", "kernel"]
                 yield Case(name, 30001, 40, axis, "everything"), ["kernel"]
+        for name in ESTIMATORS + WINDOWS:
+            yield Case(name, 1001, 777, axis, "backward"), ["kernel"]
+        for name in WINDOWS:
+            yield Case(name, 1001, 777, axis, "everything"), ["kernel"]
         yield Case("gae", 32768, 2048, axis, "last_value"), ["blocked", "kernel"]
     yield Case("gae", 10**8, 1, 0), ["blocked", "kernel"]
 
 
-def arguments(case, device):
-    """The arrays of a call, as shapes on `device`."""
-    sharding = jax.NamedSharding(jax.sharding.Mesh([device], "card"), jax.P())
+def arguments(case):
+    """The arrays of a call, as shapes."""
+    if case.inputs == "backward":
+        return arguments(case._replace(inputs="everything"))
     floats = ["rewards", "values", "q_values", "log_ratios", "a", "b"]
     flags = ["terminated", "cut"] + ["mask"] * (case.inputs == "everything")
     accepted = {*inspect.signature(getattr(jr, case.estimator)).parameters}
@@ -106,42 +115,42 @@ def arguments(case, device):
         floats, accepted = [*floats, "dt"], accepted | {"dt"}
     shapes |= dict.fromkeys(floats, (case.shape, "bfloat16" if case.inputs == "bfloat16" else "float32"))
     shapes |= dict.fromkeys(flags, (case.shape, "bool")) | dict.fromkeys(["gamma", "lam"], ((), "float32"))
-    return {key: jax.ShapeDtypeStruct(*x, sharding=sharding) for key, x in shapes.items() if key in accepted}
+    return {key: jax.ShapeDtypeStruct(*x) for key, x in shapes.items() if key in accepted}
 
 
 def call(case, backend, arrays):
     if backend == "associative_scan":
         return associative_gae(**arrays, axis=case.time_axis)
+    if case.inputs == "backward":
+        floats = {key: x for key, x in arrays.items() if x.ndim and x.dtype == jnp.float32}
+        results, pull_back = jax.vjp(lambda floats: estimate(case, backend, arrays | floats), floats)
+        return pull_back(results)
+    return estimate(case, backend, arrays)
+
+
+def estimate(case, backend, arrays):
+    options = {"n": 5} if case.estimator in WINDOWS else {}
+    if case.inputs == "backward":
+        options["stop_gradient"] = False
     if "dt" in arrays:
         arrays["gamma"] = jr.continuous_discount(arrays.pop("dt"), rate=0.1, reward_kind="rate", rule="hold")
-    return getattr(jr, case.estimator)(**arrays, time_axis=case.time_axis, backend=backend)
+    results = getattr(jr, case.estimator)(**arrays, **options, time_axis=case.time_axis, backend=backend)
+    return [x for x in jax.tree.leaves(results) if x.dtype == jnp.float32 or case.inputs != "backward"]
 
 
-def associative_gae(rewards, values, next_values, terminated, truncated, gamma, lam, axis):
-    """The usual way to write GAE without a loop."""
-    errors = rewards + gamma * jnp.where(terminated, 0, next_values) - values
-    gains = jnp.where(terminated | truncated, 0, gamma * lam)
-    _, advantages = jax.lax.associative_scan(
-        lambda later, row: (row[0] * later[0], row[1] + row[0] * later[1]), (gains, errors), reverse=True, axis=axis
-    )
-    return advantages, advantages + values
-
-
-def measure(case, backend, device):
-    function, arrays = jax.jit(functools.partial(call, case, backend)), arguments(case, device)
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(MOSAIC_GPU_DUMP_TO=folder)
-        start = time.perf_counter()
-        compiled = function.lower(arrays).compile()
-        seconds = time.perf_counter() - start
-        assembler = "".join(path.read_text() for path in Path(folder).glob("*.ptxas"))
+def measure(case, backend):
+    arrays = arguments(case)
+    with cards.collecting_kernels() as kernels:
+        start = time.process_time()
+        compiled = cards.lower(functools.partial(call, case, backend), arrays, cards.EMULATED).compile()
+        seconds = time.process_time() - start
 
     cost = Module(compiled.as_text()).cost()
-    cost.seconds = seconds
+    cost.seconds, cost.kernels = seconds, compiled.as_text().count('custom_call_target="mosaic_gpu')
     cost.floor = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((arrays, compiled.out_info)))
-    if assembler:
-        cost.spilled = sum(map(int, re.findall(r"(\d+) bytes spill stores", assembler)))
-        cost.registers = max(map(int, re.findall(r"Used (\d+) registers", assembler)))
+    if kernels:
+        cost.spilled = sum(kernel.spilled_bytes for kernel in kernels)
+        cost.registers = max(kernel.registers for kernel in kernels)
     return cost
 
 
@@ -216,17 +225,21 @@ def missed_targets(case, backend, cost):
     targets = {}
     if backend == "kernel":
         targets["no spills"] = cost.spilled == 0
-        if make_plan(case.shape, case.time_axis, reverse=True).chunks == 1:
+        tuning = gpu.tuning_at(Site(case.time_axis, "cuda", device=cards.device(cards.EMULATED)))
+        if case.inputs == "backward":
+            # XLA adds up the shares of `last_value`'s gradient.
+            targets["one kernel each way"] = cost.kernels == 2
+        elif make_plan(case.shape, case.time_axis, True, tuning).chunks == 1:
             targets["one launch"] = cost.launches == 1
             targets["at most 1.15 times the bytes"] = cost.bytes <= 1.15 * cost.floor
         elif case.estimator == "gae":
             targets["at most three launches"] = cost.launches <= 3
     if backend == "blocked" and case.estimator == "gae":
         targets["no loop"] = cost.loops == 0
+        if case.steps <= 16:
+            targets["one launch"] = cost.launches == 1
         if case.steps <= 32768:
-            # Under a mask, finding each row's successor from last_value is a second recurrence.
-            recurrences = 2 if case.inputs == "everything" else 1
-            targets["at most 10 launches a recurrence"] = cost.launches <= 10 * recurrences
+            targets["at most 10 launches"] = cost.launches <= 10
             targets["under 5 s to compile"] = cost.seconds < 5
     return [name for name, met in targets.items() if not met]
 
@@ -234,13 +247,11 @@ def missed_targets(case, backend, cost):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--backend", choices=BACKENDS, nargs="+", default=BACKENDS)
-    parser.add_argument("--estimator", choices=ESTIMATORS, nargs="+", default=ESTIMATORS)
+    parser.add_argument("--estimator", choices=ESTIMATORS + WINDOWS, nargs="+", default=ESTIMATORS + WINDOWS)
     options = parser.parse_args()
 
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)
-    os.environ.update(MOSAIC_GPU_DUMP_PTXAS="1")
-    [device] = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices
 
     row = "{:19}{:>15}  {:6}{:12}{:17}{:>9}{:>11}{:>8}{:>10}{:>8}{:>10}  {}".format
     headings = "launches", "bytes/step", "× floor", "registers", "spilled", "compile s", ""
@@ -250,7 +261,7 @@ def main():
         for backend in backends:
             if backend not in options.backend or case.estimator not in options.estimator:
                 continue
-            cost = measure(case, backend, device)
+            cost = measure(case, backend)
             missed = missed_targets(case, backend, cost)
             misses += len(missed)
             labels = case.estimator, f"{case.steps} × {case.batch}", ("time", "batch")[case.time_axis], case.inputs
@@ -258,7 +269,7 @@ def main():
             assembled = ("" if x is None else x for x in (cost.registers, cost.spilled))
             verdict = "MISSED: " + ", ".join(missed) if missed else ""
             print(row(*labels, backend, cost.launches, *moved, *assembled, f"{cost.seconds:.1f}", verdict), flush=True)
-    print(f"{misses} targets missed. Read from code compiled by jax {jax.__version__}; nothing was run.")
+    print(f"{misses} targets missed. Compiled for {cards.EMULATED} by jax {jax.__version__}; nothing was run.")
     return int(misses > 0)
 
 

@@ -31,5 +31,5 @@ class Emulated(Machine):
         return bridge.call(lambda *arrays: threads.run(kernel, *arrays), inputs, outputs)
 
 
-def run(routine, operands, site):
-    return launches.run(routine, operands, site._replace(device=cards.device(cards.EMULATED)), Emulated())
+def run(routine, operands, site, tuning=None):
+    return launches.run(routine, operands, site._replace(device=cards.device(cards.EMULATED)), Emulated(), tuning)
