@@ -266,3 +266,14 @@ def test_blocked_lowers_for_a_tpu_without_float64_or_a_loop(name, length):
     call = jax.jit(lambda arrays: getattr(jr, name)(**arrays, **rest, backend="blocked"))
     module = jax.export.export(call, platforms=["tpu"])(arrays).mlir_module()
     assert not re.search(r"[<x]f64>|stablehlo\.while|custom_call", module)
+
+
+@pytest.mark.parametrize("backend", ["tree"])
+@pytest.mark.parametrize("length", [9, 40])
+def test_an_accelerators_form_takes_an_open_batch_size(backend, length):
+    given = arguments("gae", rollout((length, 3)), bootstrap="last_value")
+    arrays, rest = split(given)
+    shapes = {key: "batch" if key == "last_value" else "_, batch" for key in arrays}
+    call = jax.jit(lambda arrays: jr.gae(**arrays, **rest, backend=backend).targets)
+    exported = jax.export.export(call)(jax.export.symbolic_args_specs(arrays, shapes))
+    assert_close(exported.call(arrays), jr.reference.gae(**given).targets)

@@ -1,7 +1,6 @@
 """Finding each row's next kept row in at most two launches, where a recurrence would take up to six."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxreturns._src.axes import row_numbers
@@ -9,7 +8,6 @@ from jaxreturns._src.axes import row_numbers
 WORD = 32
 LONGEST = WORD**3
 """Each word looks at every other, which up to this length is at most `WORD` comparisons a row."""
-_BITS = np.uint32(1) << np.arange(WORD, dtype=np.uint32)
 
 
 def shift_among(x: Array, initial: Array | None, among: Array, axis: int, reverse: bool) -> Array:
@@ -30,19 +28,17 @@ def _later_kept_row(kept: Array, axis: int) -> Array:
     count = (length - 1) // WORD + 1
     kept = jnp.pad(kept, [(0, count * WORD - length if d == axis else 0) for d in range(kept.ndim)])
     kept = kept.reshape(*kept.shape[:axis], count, WORD, *kept.shape[axis + 1 :])
-    word_number = row_numbers(kept.shape, axis)
-    own_bit = _BITS.reshape([WORD if d == axis + 1 else 1 for d in range(kept.ndim)])
-    words = jnp.where(kept, own_bit, np.uint32(0)).sum(axis + 1, jnp.uint32, keepdims=True)
+    word_number, bit = row_numbers(kept.shape, axis), row_numbers(kept.shape, axis + 1)
+    own_row = word_number * WORD + bit
+    words = (kept.astype(jnp.uint32) << bit.astype(jnp.uint32)).sum(axis + 1, jnp.uint32, keepdims=True)
+    firsts = jnp.where(kept, own_row, length).min(axis + 1, keepdims=True)
 
     # With the words along both axes, each takes the least row of the words after it.
-    firsts = jnp.where(kept, word_number * WORD + row_numbers(kept.shape, axis + 1), length).min(
-        axis + 1, keepdims=True
-    )
     is_later = word_number > word_number.swapaxes(axis, axis + 1)
     in_later_words = jnp.expand_dims(jnp.where(is_later, firsts, length).min(axis), axis + 1)
 
-    later_bits = words & ~(own_bit | (own_bit - 1))
+    later_bits = words >> bit.astype(jnp.uint32) >> 1
     trailing_zeros = lax.population_count(~later_bits & (later_bits - 1)).astype(jnp.int32)
-    rows = jnp.where(later_bits == 0, in_later_words, word_number * WORD + trailing_zeros)
+    rows = jnp.where(later_bits == 0, in_later_words, own_row + 1 + trailing_zeros)
     rows = lax.collapse(rows, axis, axis + 2)
     return lax.slice_in_dim(rows, 0, length, axis=axis)

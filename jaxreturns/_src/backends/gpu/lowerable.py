@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax import lax
 from jax.core import eval_jaxpr
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn  # pyright: ignore[reportPrivateImportUsage]
+from jax.extend.core import Jaxpr, JaxprEqn
 from jax.interpreters import ad, partial_eval
 
 
@@ -25,8 +25,7 @@ def _in_plain_operations(jaxpr: Jaxpr) -> Jaxpr:
         if equation.primitive is lax.integer_pow_p and equation.params["y"] < 0:  # jax 0.11 has no such powers.
             return _calling(lambda x: 1 / x ** -equation.params["y"], equation)
         if equation.primitive.name == "jit":
-            called = equation.params["jaxpr"]
-            called = ClosedJaxpr(_in_plain_operations(called.jaxpr), called.consts)
+            called = _in_plain_operations(equation.params["jaxpr"])
             return equation.replace(params=equation.params | {"jaxpr": called})
         return equation
 
