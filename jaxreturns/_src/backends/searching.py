@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreturns._src.axes import row_numbers
+from jaxreturns._src.axes import one_row, row_numbers
 
 WORD = 32
 LONGEST = WORD**3
@@ -12,14 +12,12 @@ LONGEST = WORD**3
 
 def shift_among(x: Array, initial: Array | None, among: Array, axis: int, reverse: bool) -> Array:
     """`Sweep.shift`, for `x` of the full shape."""
-    among, length = jnp.broadcast_to(among, x.shape), x.shape[axis]
-    if reverse:
-        rows = _later_kept_row(among, axis)
-    else:
-        rows = length - 1 - jnp.flip(_later_kept_row(jnp.flip(among, axis), axis), axis)
-    found = (rows >= 0) & (rows < length)
-    picked = jnp.take_along_axis(x, jnp.where(found, rows, 0).astype(jnp.uint32), axis, mode="promise_in_bounds")
-    return jnp.where(found, picked, x.dtype.type(0) if initial is None else initial)
+    among = jnp.broadcast_to(among, x.shape)
+    if not reverse:
+        return jnp.flip(shift_among(jnp.flip(x, axis), initial, jnp.flip(among, axis), axis, reverse=True), axis)
+    beyond = jnp.full(one_row(x.shape, axis), 0 if initial is None else initial, x.dtype)
+    rows = _later_kept_row(among, axis).astype(jnp.uint32)
+    return jnp.take_along_axis(lax.concatenate([x, beyond], axis), rows, axis, mode="promise_in_bounds")
 
 
 def _later_kept_row(kept: Array, axis: int) -> Array:
