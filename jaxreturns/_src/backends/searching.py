@@ -1,0 +1,42 @@
+"""Finding each row's next kept row in at most two launches, where a recurrence would take up to six."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreturns._src.axes import one_row, row_numbers
+
+WORD = 32
+LONGEST = WORD**3
+"""Each word looks at every other, which up to this length is at most `WORD` comparisons a row."""
+
+
+def shift_among(x: Array, initial: Array | None, among: Array, axis: int, reverse: bool) -> Array:
+    """`Sweep.shift`, for `x` of the full shape."""
+    among = jnp.broadcast_to(among, x.shape)
+    if not reverse:
+        return jnp.flip(shift_among(jnp.flip(x, axis), initial, jnp.flip(among, axis), axis, reverse=True), axis)
+    beyond = jnp.full(one_row(x.shape, axis), 0 if initial is None else initial, x.dtype)
+    rows = _later_kept_row(among, axis).astype(jnp.uint32)
+    return jnp.take_along_axis(lax.concatenate([x, beyond], axis), rows, axis, mode="promise_in_bounds")
+
+
+def _later_kept_row(kept: Array, axis: int) -> Array:
+    """For each row the first kept row after it, or the length if there is none. Flags are packed, a bit a row."""
+    length = kept.shape[axis]
+    count = (length - 1) // WORD + 1
+    kept = jnp.pad(kept, [(0, count * WORD - length if d == axis else 0) for d in range(kept.ndim)])
+    kept = kept.reshape(*kept.shape[:axis], count, WORD, *kept.shape[axis + 1 :])
+    word_number, bit = row_numbers(kept.shape, axis), row_numbers(kept.shape, axis + 1)
+    own_row = word_number * WORD + bit
+    words = (kept.astype(jnp.uint32) << bit.astype(jnp.uint32)).sum(axis + 1, jnp.uint32, keepdims=True)
+    firsts = jnp.where(kept, own_row, length).min(axis + 1, keepdims=True)
+
+    # With the words along both axes, each takes the least row of the words after it.
+    is_later = word_number > word_number.swapaxes(axis, axis + 1)
+    in_later_words = jnp.expand_dims(jnp.where(is_later, firsts, length).min(axis), axis + 1)
+
+    later_bits = words >> bit.astype(jnp.uint32) >> 1
+    trailing_zeros = lax.population_count(~later_bits & (later_bits - 1)).astype(jnp.int32)
+    rows = jnp.where(later_bits == 0, in_later_words, own_row + 1 + trailing_zeros)
+    rows = lax.collapse(rows, axis, axis + 2)
+    return lax.slice_in_dim(rows, 0, length, axis=axis)
