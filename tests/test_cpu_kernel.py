@@ -25,7 +25,7 @@ from rollouts import (
 )
 
 import jaxreturns as jr
-from jaxreturns._src import host
+from jaxreturns._src import buffers, host
 from jaxreturns._src.backends.cpu import call_frame, compiler, direct, kernels, layout
 from jaxreturns._src.call import host_call
 
@@ -116,12 +116,12 @@ def test_no_tail_reaches_past_an_array(processor, fresh, at_end, time_axis):
         copy[...] = x
         return copy
 
-    def allocate(shape, dtype, size):
+    def allocate(shape, dtype, *_):
         allocated.append(between_guard_pages(shape, dtype, at_end))
         return allocated[-1], allocated[-1].ctypes.data
 
     allocated = []
-    fresh.setattr(host, "allocate", allocate)
+    fresh.setattr(buffers, "allocate", allocate)
     for shape in [(1, 1), (3, 5), (2, 17), (19, 3)]:
         data = rollout(shape, time_axis)
         data["q_values"] = data["q_values"].astype(np.float16)
@@ -311,8 +311,8 @@ def test_results_are_jax_arrays_where_jax_would_put_them():
 
 
 def test_a_result_is_adopted_by_jax_without_a_copy():
-    array, address = host.allocate((1000,), np.dtype(np.float32), 4000)
-    assert address == host.address(array) == array.ctypes.data
+    array, address = buffers.allocate((1000,), np.dtype(np.float32), 4000)
+    assert address == buffers.address(array) == array.ctypes.data
     assert host.place_for([]).as_jax(array).unsafe_buffer_pointer() == address
 
 

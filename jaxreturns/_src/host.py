@@ -1,7 +1,6 @@
 """Work that the host can do at once, without XLA: when that is so, and how its results become JAX arrays."""
 
 import contextvars
-import ctypes
 import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -11,13 +10,7 @@ import numpy as np
 from jax import Array
 from jax.core import ShapedArray, Tracer
 from jax.sharding import Sharding
-from jaxlib import xla_client
-
-ALIGNMENT = 64
-"""JAX adopts a NumPy array's memory only if it is aligned to this."""
-
-_DATA_POINTER = object.__basicsize__
-"""Where NumPy's C interface has it in an array. `array.ctypes.data` takes five times as long."""
+from jaxlib import _jax
 
 
 class Guest(NamedTuple):
@@ -40,7 +33,7 @@ class Place(NamedTuple):
         """`x`, which nothing else may hold, without a copy if it is aligned. `like` is its type, if that is at hand."""
         # jax.device_put ends in this call, but takes longer to get there than a small call takes in all.
         like = ShapedArray(x.shape, x.dtype) if like is None else like
-        return xla_client.batched_device_put(like, self.sharding, [x], self.devices, self.committed, enable_x64=True)
+        return _jax.batched_device_put(like, self.sharding, [x], self.devices, self.committed, enable_x64=True)
 
 
 def place_for(values: Iterable[Any]) -> Place | None:
@@ -77,14 +70,5 @@ def _place(sharding: Sharding, committed: bool) -> Place | None:
     return None if others or has_mesh or device.platform != "cpu" else Place([device], sharding, committed)
 
 
-def address(array: np.ndarray) -> int:
-    """Of its first element."""
-    return ctypes.c_size_t.from_address(id(array) + _DATA_POINTER).value
-
-
-def allocate(shape: tuple[int, ...], dtype: np.dtype, size: int) -> tuple[np.ndarray, int]:
-    """An aligned array of `size` bytes, not yet filled, and its address."""
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    start = address(memory)
-    offset = -start % ALIGNMENT
-    return np.ndarray(shape, dtype, memory, offset), start + offset
+release_results = _jax.collect_garbage
+"""JAX lets go of a dead array's NumPy memory only at its next call. Sooner, the next result finds it still cached."""

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreturns._src import host
+from jaxreturns._src import buffers
 from jaxreturns._src.routine import Routine, Slot
 from jaxreturns.bench.cases import on_device
 
@@ -36,12 +36,12 @@ def _natively(inputs: Sequence[np.ndarray], results: int) -> Callable[[], Any]:
     shape = inputs[0].shape
     caller = direct.Caller(_routine(tuple(x.dtype for x in inputs), results), (None,) * len(inputs))
     launch = caller.prepare(shape, 0, [x.strides for x in inputs])
-    arrays = [host.allocate(shape, x.dtype, x.nbytes)[0] for x in inputs]
+    arrays = [buffers.allocate(shape, x.dtype, x.nbytes)[0] for x in inputs]
     for array, x in zip(arrays, inputs, strict=True):
         array[...] = x
     arrays += launch.run(arrays)[0]
     workspace = np.empty(launch.workspace_bytes, np.uint8)
-    words = launch.loop, launch.plan, launch.pack(*map(host.address, arrays)), host.address(workspace)
+    words = launch.loop, launch.plan, launch.pack(*map(buffers.address, arrays)), buffers.address(workspace)
     entry = direct.entry()
     return lambda: (entry(*words), arrays, workspace)
 

@@ -62,8 +62,11 @@ def _new_shapes(prepare: Callable[[Case], Callable[[], Any]]) -> Row:
     shapes = [(steps, batch) for steps in range(5, 105) for batch in range(3, 3 + NEW_SHAPES // 100)]
     ratios, before = [], _resident_bytes()
     for steps, batch in np.random.default_rng(0).permutation(shapes).tolist():
-        call, times = prepare(Case("gae", steps, batch, 0)), []
+        times = []
         for _ in range(2):
+            call = prepare(
+                Case("gae", steps, batch, 0)
+            )  # Each time, as making arrays pushes our code out of the cache.
             start = time.perf_counter()
             call()
             times.append(time.perf_counter() - start)

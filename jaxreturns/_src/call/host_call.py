@@ -28,6 +28,7 @@ Memory = tuple[np.dtype, Shape, Shape, bool] | None
 """An array's dtype, shape and strides, and whether JAX has it as weakly typed. `None` stands for a Python number."""
 
 _PLAIN_SETTINGS = frozenset({type(None), bool, int, str})
+_NUMBER = (None, (), (), False)
 _LEAF = jax.tree.structure(0)
 _FLOAT64 = np.dtype(np.float64)
 
@@ -86,6 +87,7 @@ def run(definition: Definition, arguments: Mapping[str, Any]) -> Any:
         if not in_range(operands[position]):
             return None
 
+    host.release_results()
     results, alarm = launch(operands)
     if alarm:
         # The kernel tests values as it reads them. Only now are passes spent on finding the one at fault.
@@ -100,8 +102,10 @@ class _Call(NamedTuple):
     kernel: Any
     """A `direct.Caller`, whose module is imported on first use."""
     time_axis: int | None
-    names: tuple[str, ...]
-    """The argument that each operand is part of."""
+    extents: tuple[tuple[str, str], ...]
+    """The name and the extent of the argument that each operand is part of."""
+    owner: int
+    """The place of the operand that sets the shape."""
     ranges: tuple[tuple[int, Callable[[float], bool]], ...]
     """For each plain number that has a range, its place among the operands and the test."""
     structure: Structure
@@ -112,35 +116,39 @@ def _prepare(
     definition: Definition, form: Form, memory: tuple[Memory, ...], float64_allowed: bool, for_guest: bool
 ) -> tuple[Callable[..., Any], list[ShapedArray], Any, Structure] | None:
     """The launch for these shapes, the types of its results, and the call's `ranges` and `structure`."""
-    types = tuple([x and (x[0], not x[1], x[3]) for x in memory])
-    call = _describe(definition, form, types, float64_allowed, for_guest)
+    call = _describe(
+        definition, form, tuple([x and (x[0], not x[1], x[3]) for x in memory]), float64_allowed, for_guest
+    )
     if call is None:
         return None
-    contract, names = definition.contract, call.names
-    owner = memory[names.index(contract.owner)]
+    contract, owner = definition.contract, memory[call.owner]
     shape = owner[1] if owner else ()
     axis = find_time_axis(contract.owner, shape, call.time_axis)
-    batch = batch_shape(shape, axis)
+    batch, constant = batch_shape(shape, axis), (0,) * len(shape)
 
     strides = []
-    for name, x in zip(names, memory, strict=True):
-        own_shape, own_strides = x[1:3] if x else ((), ())
-        extent = contract.kinds[name].extent
-        if not own_shape and extent != "exact":
-            strides.append((0,) * len(shape))
-        elif extent != "trajectory" and own_shape == shape:
+    for (name, extent), x in zip(call.extents, memory, strict=True):
+        _, own_shape, own_strides, _ = x or _NUMBER
+        if own_shape == shape and extent != "trajectory":
             strides.append(own_strides)
-        elif extent == "trajectory" and own_shape == batch:
+        elif not own_shape and extent != "exact":
+            strides.append(constant)
+        elif own_shape == batch and extent == "trajectory":
             strides.append((*own_strides[:axis], 0, *own_strides[axis:]))
         else:
             contract.require_shape(name, name, own_shape, shape, axis)
             strides.append(tuple([0 if n == 1 else step for n, step in zip(own_shape, own_strides, strict=True)]))
 
-    results = call.kernel.results
     launch = (
         functools.partial(_skip, call, shape, batch) if 0 in shape else call.kernel.prepare(shape, axis, strides).run
     )
-    result_types = [] if for_guest else [ShapedArray(batch if x.per_trajectory else shape, x.dtype) for x in results]
+    result_types, previous = [], None
+    for slot in () if for_guest else call.kernel.results:
+        like = (
+            result_types[-1] if slot == previous else ShapedArray(batch if slot.per_trajectory else shape, slot.dtype)
+        )
+        result_types.append(like)
+        previous = slot
     return launch, result_types, call.ranges, call.structure
 
 
@@ -181,4 +189,5 @@ def _describe(
     structure, alarm = routine.outline.structure.children()
     scalars = [cpu.Access.NUMBER if x is None else cpu.Access.SCALAR if x[1] else None for x in types]
     kernel = direct.Caller(routine, tuple(scalars), has_alarm=alarm.num_leaves > 0, long_integers=for_guest)
-    return _Call(tuple(inputs), kernel, settings.time_axis, tuple(names), tuple(ranges), structure)
+    extents, owner = tuple((name, contract.kinds[name].extent) for name in names), names.index(contract.owner)
+    return _Call(tuple(inputs), kernel, settings.time_axis, extents, owner, tuple(ranges), structure)

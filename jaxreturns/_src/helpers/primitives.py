@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreturns._src import axes, host
+from jaxreturns._src import axes, buffers
 from jaxreturns._src.axes import Shape
 
 AnyArray: TypeAlias = Any
@@ -35,7 +35,7 @@ def rows_of(mask: AnyArray | None, rows: slice) -> AnyArray | None:
 
 
 def empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    return host.allocate(shape, dtype, math.prod(shape) * dtype.itemsize)[0]
+    return buffers.allocate(shape, dtype, math.prod(shape) * dtype.itemsize)[0]
 
 
 def _zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:

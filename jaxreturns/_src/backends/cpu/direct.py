@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreturns._src import host
+from jaxreturns._src import buffers
 from jaxreturns._src.axes import Shape, full_shape, one_row
 from jaxreturns._src.backends.cpu import Access, compiler, layout, pool, runtime
 from jaxreturns._src.backends.cpu.kernels import Kernel, kernel_for
@@ -26,21 +26,21 @@ class Launch(NamedTuple):
     threads: int
     pack: Callable[..., bytes]
     """Makes the table of addresses and numbers."""
-    results: list[tuple[Shape, np.dtype, int]]
-    """The shape, dtype and bytes of each."""
+    results: list[tuple[Shape, np.dtype, int, int]]
+    """What `buffers.allocate` takes for each."""
 
     def run(self, operands: Sequence[Any]) -> tuple[list[np.ndarray], int]:
         """From arrays and floats: the results, and whether the alarm went off."""
         loop, plan, workspace_bytes, threads, pack, result_types = self
-        words, results = [x if type(x) is float else host.address(x) for x in operands], []
-        for shape, dtype, size in result_types:
-            result, start = host.allocate(shape, dtype, size)
+        words, results = [x if type(x) is float else buffers.address(x) for x in operands], []
+        for result_type in result_types:
+            result, start = buffers.allocate(*result_type)
             results.append(result)
             words.append(start)
         if threads > 1:
             pool.start(threads)  # A fork leaves none.
         workspace = np.empty(workspace_bytes, np.uint8) if workspace_bytes else None
-        return results, entry()(loop, plan, pack(*words), 0 if workspace is None else host.address(workspace))
+        return results, entry()(loop, plan, pack(*words), 0 if workspace is None else buffers.address(workspace))
 
 
 class Caller:
@@ -63,23 +63,27 @@ class Caller:
         self.scalars = (*scalars, *[None] * len(results))
         self.pack = struct.Struct("".join("d" if x == Access.NUMBER else "N" for x in self.scalars)).pack
         self.cores, self.target = pool.cores(), compiler.this_machine()
-        self.kernels: dict[tuple[bool, tuple[Access, ...]], Kernel] = {}
+        self._kernel = functools.lru_cache(maxsize=64)(self._find_kernel)
 
     def prepare(self, shape: Shape, axis: int, strides: list[Shape]) -> Launch:
         """For operands with these strides, which are 0 where they are broadcast. Results per trajectory lack `axis`."""
         results = []
-        for dtype, per_trajectory in self.results:
+        for number, (dtype, per_trajectory) in enumerate(self.results):
+            if number and self.results[number - 1] == (dtype, per_trajectory):
+                results.append((*results[-1][:3], number))
+                strides.append(strides[-1])
+                continue
             own_shape = shape[:axis] + shape[axis + 1 :] if per_trajectory else shape
-            results.append((own_shape, dtype, math.prod(own_shape) * dtype.itemsize))
+            results.append((own_shape, dtype, math.prod(own_shape) * dtype.itemsize, number))
             strides.append(layout.dense_strides(one_row(shape, axis) if per_trajectory else shape, dtype.itemsize))
-        arrangement = layout.arrange(shape, axis, strides, self.slots, self.scalars)
-        kernel = self.kernels.get(arrangement[:2]) or self._compile(*arrangement[:2])
+        arrangement = layout.arrange(shape, axis, strides)
+        kernel = self._kernel(arrangement.lane)
         plan, workspace, threads = layout.make_plan(arrangement, kernel.demands, self.cores)
         return Launch(kernel.loop, plan, workspace, threads, self.pack, results)
 
-    def _compile(self, along_time: bool, accesses: tuple[Access, ...]) -> Kernel:
-        kernel = kernel_for(Variant(self.routine, self.results, along_time, accesses), self.target)
-        self.kernels[along_time, accesses] = kernel
+    def _find_kernel(self, lane: layout.Lane) -> Kernel:
+        accesses = layout.accesses(lane, self.slots, self.scalars)
+        kernel = kernel_for(Variant(self.routine, self.results, lane.along_time, accesses), self.target)
         pool.start(self.cores)
         return kernel
 

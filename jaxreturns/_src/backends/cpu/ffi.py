@@ -23,8 +23,9 @@ def run(routine: Routine, operands: Sequence[Array], site: Site) -> list[Array]:
     strides = [layout.dense_strides(x.shape or (1,) * len(shape), x.dtype.itemsize) for x in arrays]
     scalars = [None if x.ndim else Access.SCALAR for x in arrays]
 
-    arrangement = layout.arrange(shape, site.axis, strides, (*routine.operands, *slots), scalars)
-    kernel = kernel_for(Variant(routine, slots, arrangement.along_time, arrangement.accesses), compiler.this_machine())
+    arrangement = layout.arrange(shape, site.axis, strides)
+    accesses = layout.accesses(arrangement.lane, (*routine.operands, *slots), scalars)
+    kernel = kernel_for(Variant(routine, slots, arrangement.lane.along_time, accesses), compiler.this_machine())
     plan, workspace, threads = layout.make_plan(arrangement, kernel.demands, pool.cores())
     _register(kernel)
     pool.start(threads)

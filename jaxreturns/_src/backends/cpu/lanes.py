@@ -6,6 +6,7 @@ Each call has a *carry*: a vector that holds the values that reach this vector f
 import abc
 import dataclasses
 import functools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ import numpy as np
 from jax import Array
 
 from jaxreturns._src.backends.cpu.code import Value
-from jaxreturns._src.backends.cpu.operations import Vectors
+from jaxreturns._src.backends.cpu.operations import BOOL, Vectors
 from jaxreturns._src.recurrence import Span
 
 
@@ -32,7 +33,21 @@ class Pick(NamedTuple):
         return Pick(self.step(later.x), self.found | later.found)
 
 
-Link = Span | Pick
+class Passage(NamedTuple):
+    """A span that says where it is not cut. Processors mask an instruction by where it has an effect."""
+
+    span: Span
+    goes_on: Array
+
+    def step(self, y: Array) -> Array:
+        return jnp.where(self.goes_on, self.span.step(y), self.span.offset)
+
+    def then(self, later: "Passage") -> "Passage":
+        joined = self.span.then(later.span)._replace(offset=self.step(later.span.offset))
+        return Passage(joined, self.goes_on & later.goes_on)
+
+
+Link = Span | Pick | Passage
 
 
 class Lanes(abc.ABC):
@@ -87,6 +102,8 @@ class Rows(Lanes):
         self.places = [segment * self.rows + row for row in range(self.rows) for segment in range(segments)]
 
     def solve(self, link: Link, carry: Value) -> tuple[Value, Value, Value]:
+        if isinstance(link, Span) and link.cut is not None:
+            link = Passage(link._replace(cut=None), self.vectors.apply(operator.invert, link.cut))
         then, step = (functools.partial(self.carried.apply, f) for f in (type(link).then, type(link).step))
         rows = self._split(link)
         total = functools.reduce(lambda solved, row: then(row, solved), rows)
@@ -122,6 +139,8 @@ class Rows(Lanes):
 
     def _no_rows(self, like: Link) -> Link:
         """A stretch that hands on what it is handed."""
+        if isinstance(like, Passage):
+            return Passage(self._no_rows(like.span), self.carried.constant(1, BOOL))
         zeros = jax.tree.map(lambda x: x.type(None), like)
         if not isinstance(zeros, Span) or zeros.gain is None:
             return zeros

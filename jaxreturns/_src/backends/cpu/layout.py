@@ -5,7 +5,6 @@ Batch axes are merged where strides allow. The last is then the *columns*, and t
 A row's *turn* is the number of rows solved before it.
 """
 
-import math
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,17 +20,19 @@ VECTORS_A_THREAD = 2048
 TASKS_A_THREAD, VECTORS_A_TASK = 8, 1 << 15
 """Several tasks, if they are this long, let threads that are held up do fewer."""
 NARROWEST_STRIP = 32
-VISIT = 2
-"""Rows that a vector of columns is taken through before the next. More would evict each other from the cache."""
+LARGE = 1 << 16
+"""Vectors. So many do not fit the cores' own caches."""
+WIDE_STRIP = 256
+"""Columns. Threads slow each other down on narrower strips, as each one's prefetching reaches into the next."""
 SEGMENT_VECTORS, SEGMENTS_A_CHUNK = 512, 4
 """A chunk keeps a checkpoint after each segment."""
+LONG_CHUNK = 16
+"""Segments. Solving a few of so many again costs less than narrow strips do."""
 LONG_COLUMN = 1 << 15
 """A single column shorter than this is not worth compiling another loop for."""
 MOST_ARRAYS = 512
 MOST_STEPS = 2**31 - 1
 """Of one trajectory. Row numbers are int32."""
-
-_REPEATED, _DENSE, _STRIDED = Access.REPEATED, Access.DENSE, Access.STRIDED
 
 
 class Header(NamedTuple):
@@ -50,6 +51,9 @@ class Header(NamedTuple):
     """Segments in a chunk."""
     chunks: int
     visit: int
+    """Rows that a vector of columns is taken through before the next."""
+    rows_ahead: int
+    """To prefetch, or 0."""
     tasks: int
     tasks_at_once: int
     threads: int
@@ -74,108 +78,124 @@ class Demands(NamedTuple):
     window: int
 
 
-class Arrangement(NamedTuple):
+class Lane(NamedTuple):
+    """What the lanes of a vector run along. For dense arrays it is the same whatever their sizes."""
+
     along_time: bool
-    """Whether a lane is a row rather than a trajectory."""
-    accesses: tuple[Access, ...]
+    strides: Shape | None
+    """Each array's, from one lane to the next. `None` if there is only one."""
+
+
+class Arrangement(NamedTuple):
+    lane: Lane
     length: int
-    time_strides: Sequence[int]
-    batch: list[tuple[int, Sequence[int]]]
+    time_strides: Shape
+    batch: list[tuple[int, Shape]]
     """Each merged axis's size, and the arrays' strides along it."""
 
 
-def arrange(
-    shape: Shape, axis: int, strides: Sequence[Shape], slots: Sequence[Slot], scalars: Sequence[Access | None]
-) -> Arrangement:
+def arrange(shape: Shape, axis: int, strides: Sequence[Shape]) -> Arrangement:
     """`strides` are each array's, in bytes, and 0 along an axis that it is broadcast over."""
-    length, by_axis, batch = shape[axis], list(zip(*strides, strict=True)), []
+    length, by_axis, batch, along_time = shape[axis], list(zip(*strides, strict=True)), [], True
     if length > MOST_STEPS:
         raise ValueError(f"A trajectory has {length:,} steps, and the most is {MOST_STEPS:,}. Solve it in chunks.")
     for dimension, size in enumerate(shape):
         if dimension == axis or size == 1:
             continue
-        steps = by_axis[dimension]
+        steps, along_time = by_axis[dimension], dimension < axis
         if batch and all(outer == inner * size for outer, inner in zip(batch[-1][1], steps, strict=True)):
             size *= batch.pop()[0]
         batch.append((size, steps))
-    batch = batch or [(1, (0,) * len(strides))]
+    if not batch:
+        batch.append((1, (0,) * len(strides)))
+        # A size should not decide which loop is compiled, so a short [time, 1] goes the way of any other batch.
+        along_time = len(shape) != 2 or axis != 0 or length >= LONG_COLUMN
+    count, steps = (length, by_axis[axis]) if along_time else batch[-1]
+    return Arrangement(Lane(along_time, steps if count > 1 else None), length, by_axis[axis], batch)
 
-    # A size should not decide which loop is compiled, so a short [time, 1] goes the way of any other batch.
-    may_be_wider = len(shape) == 2 and axis == 0 and length < LONG_COLUMN
-    along_time = math.prod(shape[axis + 1 :]) == 1 and not may_be_wider
-    lane_count, lane_strides = (length, by_axis[axis]) if along_time else batch[-1]
-    accesses = []
-    for scalar, step, (dtype, per_trajectory) in zip(scalars, lane_strides, slots, strict=True):
-        if scalar or (along_time and per_trajectory):
-            accesses.append(scalar or _REPEATED)
-        elif step == dtype.itemsize or lane_count == 1:
-            accesses.append(_DENSE)
+
+def accesses(lane: Lane, slots: Sequence[Slot], scalars: Sequence[Access | None]) -> tuple[Access, ...]:
+    """For each array. `scalars` has those that do not depend on the shape."""
+    found = []
+    for array, (scalar, (dtype, per_trajectory)) in enumerate(zip(scalars, slots, strict=True)):
+        if scalar or (lane.along_time and per_trajectory):
+            found.append(scalar or Access.REPEATED)
+        elif lane.strides is None or lane.strides[array] == dtype.itemsize:
+            found.append(Access.DENSE)
         else:
-            accesses.append(_STRIDED if step else _REPEATED)
-    return Arrangement(along_time, tuple(accesses), length, by_axis[axis], batch)
+            found.append(Access.STRIDED if lane.strides[array] else Access.REPEATED)
+    return tuple(found)
 
 
 def make_plan(arrangement: Arrangement, demands: Demands, cores: int) -> tuple[bytes, int, int]:
     """The plan, the bytes of workspace that it needs, and how many threads it can use."""
-    along_time, _, length, time_strides, (*outer_axes, (columns, column_strides)) = arrangement
-    lanes, vector_state, queue_count, window = demands
-    outer = math.prod([size for size, _ in outer_axes])
-    rows_a_vector, columns_a_vector = (lanes, 1) if along_time else (1, lanes)
-    height, width = _ceil(length, rows_a_vector), _ceil(columns, columns_a_vector)  # In vectors, as is `strip`.
-    vectors = outer * width * height
-    threads = max(1, min(cores, vectors // VECTORS_A_THREAD))
+    (along_time, _), length, time_strides, batch = arrangement
+    lanes, carry_bytes, queue_count, window = demands
+    columns, column_strides = batch[-1]
+    outer, outer_words = 1, []
+    for size, steps in batch[-2::-1]:
+        outer *= size
+        outer_words += [size, *steps]
 
+    # The width, the height and `strip` are in vectors.
+    rows_a_vector, columns_a_vector = (lanes, 1) if along_time else (1, lanes)
+    height, width = _ceil(length, rows_a_vector), _ceil(columns, columns_a_vector)
+    vectors = outer * width * height
+    threads = min(cores, vectors // VECTORS_A_THREAD) or 1
+    may_cut_time = not queue_count and height > SEGMENT_VECTORS * SEGMENTS_A_CHUNK
     if along_time:
-        tasks_wanted = threads * max(1, min(TASKS_A_THREAD, vectors // threads // VECTORS_A_TASK))
-        strip = _ceil(width, _ceil(tasks_wanted, outer))
+        strip = _strip_of_trajectories(width, outer, vectors, threads)
     else:
-        widest = 1 if queue_count else STATE_BYTES // vector_state
-        shares = min(_ceil(threads, outer), _ceil(columns, NARROWEST_STRIP))
+        widest = 1 if queue_count else STATE_BYTES // carry_bytes
+        has_time_to_cut = may_cut_time and height >= threads * LONG_CHUNK * SEGMENT_VECTORS
+        shares = min(_ceil(threads, outer), _ceil(columns, WIDE_STRIP if has_time_to_cut else NARROWEST_STRIP))
         strip = _ceil(width, shares * _ceil(width, shares * widest))
     strips = _ceil(width, strip)
 
-    segment, chunk, chunks = length, 1, 1
     # A checkpoint holds one trajectory's carries if lanes are rows, and a whole strip's if not.
-    if outer * (width if along_time else strips) < threads and not queue_count:
+    segment, chunk, chunks = length, 1, 1
+    if may_cut_time and outer * (width if along_time else strips) < threads:
         segment = SEGMENT_VECTORS * rows_a_vector
         chunk = max(SEGMENTS_A_CHUNK, _ceil(_ceil(length, segment), _ceil(threads, outer * strips)))
         chunks = _ceil(length, segment * chunk)
 
+    visit, rows_ahead = (length, 0) if along_time else _way_through(strip, strips, lanes, length, vectors > LARGE)
     tasks, reach = outer * strips * chunks, min(window - 1, length)
-    threads, state_bytes = min(threads, tasks), vector_state * (1 if along_time else strip)
+    threads, state_bytes = min(threads, tasks), carry_bytes * (1 if along_time else strip)
     queue_bytes = queue_count and queue_count * min(columns, columns_a_vector) * queues.queue_bytes(reach)
-    header = Header(
-        len(time_strides),
-        len(outer_axes),
-        length,
-        columns,
-        strip * columns_a_vector,
-        strips,
-        segment if chunks > 1 else length,
-        chunk,
-        chunks,
-        length if along_time or strip == 1 else VISIT,
-        tasks,
-        max(1, tasks // (threads * TASKS_A_THREAD)),
-        threads,
-        state_bytes,
-        reach,
-        queue_bytes,
+    tasks_at_once = tasks // (threads * TASKS_A_THREAD) or 1
+    words = (
+        *(len(time_strides), len(batch) - 1, length, columns, strip * columns_a_vector, strips, segment, chunk, chunks),
+        *(visit, rows_ahead, tasks, tasks_at_once, threads, state_bytes, reach, queue_bytes),  # As in `Header`.
+        *(*time_strides, *column_strides, *outer_words),
     )
-    words = [*header, *time_strides, *column_strides]
-    for size, steps in reversed(outer_axes):
-        words += [size, *steps]
     checkpoints = tasks * chunk * state_bytes if chunks > 1 else 0
     return struct.pack(f"{len(words)}q", *words), threads * queue_bytes + checkpoints, threads
 
 
+def _strip_of_trajectories(columns: int, outer: int, vectors: int, threads: int) -> int:
+    tasks = threads * (min(TASKS_A_THREAD, vectors // threads // VECTORS_A_TASK) or 1)
+    return _ceil(columns, _ceil(tasks, outer))
+
+
+def _way_through(strip: int, strips: int, lanes: int, length: int, is_large: bool) -> tuple[int, int]:
+    """The header's `visit` and `rows_ahead`, where lanes are trajectories."""
+    if strip == 1:
+        return length, 16 if is_large and strips > 1 else 0
+    if is_large and strips == 1:
+        return 1, 0  # Each array is then one stream.
+    # More rows save moving carries, but wide rows lie a power of two apart and evict each other from the cache.
+    visit = 4 if strip * lanes >= WIDE_STRIP else 8
+    return visit, visit if is_large else 0
+
+
 def dense_strides(shape: Shape, item_size: int) -> Shape:
     """Of a row-major array, and 0 along axes of size 1."""
-    strides, step = [], item_size
-    for size in reversed(shape):
-        strides.append(0 if size == 1 else step)
+    strides, step = (), item_size
+    for size in shape[::-1]:
+        strides = (0 if size == 1 else step, *strides)
         step *= size
-    return tuple(reversed(strides))
+    return strides
 
 
 def _ceil(a: int, b: int) -> int:

@@ -17,6 +17,7 @@ from jaxreturns._src.graph import Node
 from jaxreturns._src.routine import Routine, Slot
 
 SEGMENT_ROWS = 4
+"""Where lanes are rows, so many registers make a vector."""
 
 
 class Variant(NamedTuple):
@@ -61,6 +62,7 @@ class Loop:
         addresses, plan, columns, first_turn, stop_turn, state, self.queues = code.parameters
         count, strides = len(self.accesses), plan.at(len(FIELD))
         self.length, self.reach, visit = plan[FIELD.length], plan[FIELD.reach], plan[FIELD.visit]
+        self.rows_ahead = plan[FIELD.rows_ahead]
         self.origins = [addresses[array] for array in range(count)]
         self.time_strides = [strides[array] for array in range(count)]
         self.column_strides = [strides[count + array] for array in range(count)]
@@ -71,9 +73,12 @@ class Loop:
         }
         self.alarm.set(self.vectors.constant(0, BOOL))
 
+        step = 1 if self.along_time else lanes
+        last_column = (columns - 1) // step * step
         with code.loop(first_turn, stop_turn, visit) as start:
             stop = code.least(start + visit, stop_turn)
-            with code.loop(0, columns, 1 if self.along_time else lanes) as column:
+            with code.loop(0, columns, step) as done:
+                column = last_column - done if self.reverse else done  # So that memory is walked one way.
                 saved = state if self.along_time else state + column * (len(self.carries) * WORD_BYTES)
                 self._take_carries(saved, start, column, columns - column)
                 with code.loop(start, stop, lanes if self.along_time else 1) as turn:
@@ -142,6 +147,8 @@ class Loop:
             for origin, time_stride, column_stride in zip(self.origins, *self._strides(), strict=True)
         ]
         is_whole = left >= vectors.lanes
+        if not self.along_time:
+            self._prefetch(firsts)
 
         loaded = {
             number: Variable(code, vectors.type(memory.stored_dtype(self.routine.operands[number].dtype)))
@@ -166,6 +173,17 @@ class Loop:
         if len(values) > len(self.results):
             self.alarm.set(code.builder.or_(self.alarm.get(), values.pop()))
         self._store(values, firsts[operands:], turn, left, is_whole)
+
+    def _prefetch(self, firsts: list[Word]) -> None:
+        """A processor does not foresee the jump from a strip's row to its next."""
+        slots, operands = (*self.routine.operands, *self.results), len(self.routine.operands)
+        used = [*sorted(self.graph.inputs_read()), *range(operands, len(slots))]
+        with self.code.when(self.rows_ahead):
+            for array in used:
+                if self.accesses[array] == Access.DENSE and not slots[array].per_trajectory:
+                    distance = self.time_strides[array] * self.rows_ahead
+                    ahead = firsts[array] - distance if self.reverse else firsts[array] + distance
+                    memory.prefetch(self.vectors, ahead, for_writing=array >= operands)
 
     def _sweep_call(
         self, place: int, node: Node, inputs: list[Value], row: Word, left: Word, followings: dict[int, Value]

@@ -9,7 +9,8 @@ from jaxreturns._src.backends.cpu.code import POINTER, Value, Word
 from jaxreturns._src.backends.cpu.operations import BOOL, INT32, INT64, Vectors, element_type, type_name
 
 _FLOAT32, _UINT16 = np.dtype(np.float32), np.dtype(np.uint16)
-_UNALIGNED = ir.IntType(32)(1)
+_INT = ir.IntType(32)
+_UNALIGNED = _INT(1)
 
 
 def stored_dtype(dtype: np.dtype) -> np.dtype:
@@ -55,6 +56,14 @@ def store(vectors: Vectors, x: Value, first: Word, live: Value | None) -> None:
         vectors.code.intrinsic(
             f"masked.store.{type_name(x.type)}.p0", ir.VoidType(), x, first.pointer, _UNALIGNED, live
         )
+
+
+def prefetch(vectors: Vectors, address: Word, for_writing: bool) -> None:
+    """Only a hint, which never faults."""
+    into_every_cache, as_data = _INT(3), _INT(1)
+    vectors.code.intrinsic(
+        "prefetch.p0", ir.VoidType(), address.pointer, _INT(int(for_writing)), into_every_cache, as_data
+    )
 
 
 def _from_float16(vectors: Vectors, bits: Value) -> Value:
