@@ -11,7 +11,7 @@ import numpy as np
 
 GAMMA, LAM, N = 0.99, 0.95, 5
 
-LONGEST_PYTHON_LOOP = 1024
+LONGEST_PYTHON_LOOP = 256
 
 QUICK_SHAPES = ((128, 1024), (1024, 4096))
 FULL_SHAPES = ((128, 1024), (128, 4096), (2048, 64), (1024, 4096), (32768, 256), (4_000_000, 1))
@@ -83,7 +83,7 @@ class Contender(NamedTuple):
     most_steps: int | None = None
     """A Python loop is timed on this many of the last rows, and its time scaled up."""
     slow_on_a_cpu: bool = False
-    """It takes seconds to start there, and is never the fastest, so only a full run has it."""
+    """It takes long there, and is never the fastest, so only a full run has it."""
 
 
 def grid(estimators: Iterable[str], shapes: Sequence[tuple[int, int]]) -> list[Case]:

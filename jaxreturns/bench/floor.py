@@ -36,7 +36,7 @@ def _natively(inputs: Sequence[np.ndarray], results: int) -> Callable[[], Any]:
     shape = inputs[0].shape
     caller = direct.Caller(_routine(tuple(x.dtype for x in inputs), results), (None,) * len(inputs))
     launch = caller.prepare(shape, 0, [x.strides for x in inputs])
-    arrays = [buffers.allocate(shape, x.dtype, x.nbytes)[0] for x in inputs]
+    arrays = [buffers.allocate(shape, x.dtype, x.nbytes, results + number)[0] for number, x in enumerate(inputs)]
     for array, x in zip(arrays, inputs, strict=True):
         array[...] = x
     arrays += launch.run(arrays)[0]

@@ -79,7 +79,7 @@ def contenders() -> list[Contender]:
         Contender("under jit", "interface", lambda case, arrays: on_device(jax.jit(function_for(case)), arrays)),
         Contender("from NumPy", "interface", lambda case, x: waiting(functools.partial(function_for(case), **x))),
         *(Contender(option, "option", functools.partial(_with_option, option)) for option in OPTIONS),
-        Contender('backend="scan"', "backend", functools.partial(_eagerly, "scan")),
+        Contender('backend="scan"', "backend", functools.partial(_eagerly, "scan"), slow_on_a_cpu=True),
         Contender('backend="blocked"', "backend", functools.partial(_eagerly, "blocked"), slow_on_a_cpu=True),
         Contender("NumPy reference", "reference", _reference, LONGEST_PYTHON_LOOP),
     ]

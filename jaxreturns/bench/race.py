@@ -38,6 +38,8 @@ def race(case: Case, contenders: Sequence[Contender], seconds: float) -> list[Ro
         del results
 
     timings = time_calls(calls, seconds)
+    # Other work on the machine can slow a floor's median below a contender's, but hardly its fastest call.
+    timings[FLOOR.name] = timings[FLOOR.name]._replace(seconds=timings[FLOOR.name].best)
     for name, timing in timings.items():
         taken = timing.seconds * scales[name]
         rows[name] |= {

@@ -80,5 +80,5 @@ def _associative_scan(case: Case, arrays: Arrays) -> Callable[[], Any] | None:
 PEERS = [
     Contender("lax.scan", "peer", _scan),
     Contender("associative_scan", "peer", _associative_scan, slow_on_a_cpu=True),
-    Contender("NumPy loop", "peer", _numpy, LONGEST_PYTHON_LOOP),
+    Contender("NumPy loop", "peer", _numpy, LONGEST_PYTHON_LOOP, slow_on_a_cpu=True),
 ]

@@ -8,7 +8,7 @@ import jax
 import torch  # pyright: ignore[reportMissingImports]
 from torchrl.objectives.value import functional  # pyright: ignore[reportMissingImports]
 
-from jaxreturns.bench.cases import GAMMA, LAM, Arrays, Case, Contender
+from jaxreturns.bench.cases import GAMMA, LAM, LONGEST_PYTHON_LOOP, Arrays, Case, Contender
 
 
 def _prepare(prefix: str, case: Case, arrays: Arrays) -> Callable[[], Any] | None:
@@ -31,6 +31,6 @@ def _vectorised(case: Case, arrays: Arrays) -> Callable[[], Any] | None:
 
 
 PEERS = [
-    Contender("TorchRL", "peer", functools.partial(_prepare, ""), 256),
+    Contender("TorchRL", "peer", functools.partial(_prepare, ""), LONGEST_PYTHON_LOOP),
     Contender("TorchRL, vectorised", "peer", _vectorised),
 ]

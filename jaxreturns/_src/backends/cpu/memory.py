@@ -27,6 +27,12 @@ def load(vectors: Vectors, dtype: np.dtype, access: Access, first: Word, stride:
         return vectors.repeat(first.load(kind.element))
     if access == Access.DENSE and live is None:
         return first.load(kind)
+    if live is None:
+        # One by one, which on many processors is several times faster than the instruction for it.
+        entries = kind(None)
+        for lane in range(vectors.lanes):
+            entries = code.builder.insert_element(entries, (first + stride * lane).load(kind.element), _INT(lane))
+        return entries
 
     name, source = "load", first.pointer
     if access == Access.STRIDED:
