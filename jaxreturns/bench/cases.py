@@ -13,7 +13,7 @@ GAMMA, LAM, N = 0.99, 0.95, 5
 
 LONGEST_PYTHON_LOOP = 256
 
-QUICK_SHAPES = ((128, 1024), (1024, 4096))
+QUICK_SHAPES = ((128, 1024), (1024, 2048))
 FULL_SHAPES = ((128, 1024), (128, 4096), (2048, 64), (1024, 4096), (32768, 256), (4_000_000, 1))
 
 # Each estimator's arrays, and its other arguments.

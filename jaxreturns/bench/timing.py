@@ -9,7 +9,7 @@ import numpy as np
 ROUNDS = 7
 WIDE_SPREAD = 0.25
 RETAKES = 2
-SLOW_CALL = 0.05
+SLOW_CALL = 0.008
 """Seconds. A call that takes longer is made once a round."""
 SETTLING = 0.002
 """Seconds between turns, for the threads of one contender to stop spinning before the next one starts."""

@@ -17,7 +17,7 @@ def bench(
     estimator: Annotated[list[str] | None, Option(help="An estimator's name, or 'all'. May be repeated.")] = None,
     shape: Annotated[list[str] | None, Option(help="STEPSxBATCH, such as 128x1024. May be repeated.")] = None,
     full: Annotated[bool, Option("--full", help="Every estimator, headline shape and peer. Takes minutes.")] = False,
-    seconds: Annotated[float, Option(help="About how long to time each case for.", min=0)] = 0.5,
+    seconds: Annotated[float, Option(help="About how long to time each case for.", min=0)] = 0.4,
     tables: Annotated[bool, Option("--tables", help="Also print every timing.")] = False,
     json_file: Annotated[Path | None, Option("--json", help="Save the run as JSON.")] = None,
     compare: Annotated[Path | None, Option(help="A saved run. The status is 1 if jaxreturns is now slower.")] = None,
