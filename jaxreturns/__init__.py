@@ -40,7 +40,7 @@ from jaxreturns._src.helpers.timestamps import intervals
 from jaxreturns._src.helpers.whitening import moments, normalize
 from jaxreturns.types import Advantages, EpisodeTotals, Moments, NStep, Running, RunningScale, ScaledRewards
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Advantages",

@@ -396,3 +396,17 @@ def test_jaxs_own_switches_keep_their_meaning():
 
     with jax.checking_leaks():
         assert jax.jit(jax.grad(total))(jnp.ones(3)).tolist() == [0, 0.5, 0.75]
+
+
+def test_a_results_memory_is_recycled_only_when_nothing_holds_it():
+    def returns(reward):
+        return jr.discounted_returns(np.full(1 << 19, reward, np.float32), gamma=0)
+
+    whole, part = returns(1), np.asarray(returns(2))[5:9]
+    places = {returns(3).unsafe_buffer_pointer() for _ in range(6)}
+    assert (set(whole.tolist()), part.tolist(), len(places)) == ({1}, [2] * 4, 1)
+
+    held = [returns(4) for _ in range(9)]
+    del held
+    host.release_results()
+    assert len(buffers._spares) == 4
