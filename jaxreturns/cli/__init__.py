@@ -1,5 +1,6 @@
 """The `jaxreturns` command."""
 
+import gc
 import signal
 import sys
 
@@ -22,6 +23,8 @@ for command in (bench, horizon, inspect, annotate):
 
 
 def main() -> None:
+    # Otherwise each full collection, and the one at exit, walks all that importing JAX made.
+    gc.freeze()
     # Leaving by an exception lets scratch folders be removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
