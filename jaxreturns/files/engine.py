@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import TypeVar
 
+import numpy as np
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
@@ -51,6 +52,7 @@ def start(cluster: str | None, workers: int | None, show_progress: bool) -> Iter
     with contextlib.ExitStack() as stack:
         if cluster is None:
             workers = workers or min(os.cpu_count() or 1, MOST_THREADS)
+            _keep_freed_memory()
             executor = ThreadPoolExecutor(workers)
             stack.callback(executor.shutdown, wait=False, cancel_futures=True)
         else:
@@ -65,3 +67,11 @@ def start(cluster: str | None, workers: int | None, show_progress: bool) -> Iter
         quiet = not (show_progress and console.is_terminal)
         progress = stack.enter_context(Progress(*columns, console=console, transient=True, disable=quiet))
         yield Engine(executor, workers, progress)
+
+
+def _keep_freed_memory() -> None:
+    """Spare each task the page faults of getting its arrays from the system afresh.
+
+    glibc keeps twice as much free memory as the largest allocation yet freed, if that was under 32 MB.
+    """
+    np.empty(30 << 20, np.uint8)
