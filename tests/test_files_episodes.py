@@ -276,6 +276,44 @@ def test_any_kind_of_id_is_sorted(tmp_path, ids):
     assert column(tmp_path, tmp_path, chunk_rows=3) == [5, 10, 4, 8]
 
 
+@pytest.mark.parametrize("edge", [0, 1 << 15, 1 << 31, 1 << 62])
+def test_ids_and_steps_may_outgrow_a_narrow_integer(edge):
+    ids, steps = [edge - 2, edge - 1, edge, edge + 1] * 2, [edge - 1] * 4 + [edge] * 4
+    table = pa.table({"episode": ids, "step": steps, "reward": [1, 2, 4, 8, 16, 32, 64, 128]})
+    found = files.annotate(table.rename_columns(["traj_id", "t", "reward"]), gamma=1, chunk_rows=2)
+    assert found["returns"].to_pylist() == [17, 34, 68, 136, 16, 32, 64, 128]
+    assert found["episode"].equals(table["episode"]) and found["step"].type == pa.int64()
+
+
+@pytest.mark.parametrize("spread", ["even", "uneven"])
+def test_many_small_shares_are_regrouped_in_order(tmp_path, spread):
+    from jaxreturns.files import engine, exchange, scratch
+
+    sizes = np.random.default_rng(0).integers(8, size=(196, 190))
+    if spread == "uneven":
+        np.fill_diagonal(sizes, 3000)
+    tasks = [np.repeat(np.arange(len(row)), row) for row in sizes]
+    task_of_row, shelf = np.concatenate(tasks), scratch.Scratch(tmp_path)
+    rows = np.split(np.arange(sizes.sum()), np.cumsum(sizes.sum(axis=1))[:-1])
+    tables = [shelf.shelve(pa.table({"row": part})) for part in rows]
+    with engine.start(None, 2, False) as run:
+        dealt = list(exchange.deal(tables, sizes, shelf, run))
+    assert len(dealt) == 190
+    for task, shares in enumerate(dealt):
+        assert len(shares) <= 14
+        assert max(len(share.shelved.load()) for share in shares) <= 2 * max(map(len, rows))
+        np.testing.assert_array_equal(exchange.gather(shares)["row"], np.flatnonzero(task_of_row == task))
+        exchange.release(shares)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_shuffled_store_of_many_chunks_is_regrouped_both_ways(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxreturns.files.exchange.MOST_SHARES_A_TASK", 2)
+    episode, step = np.divmod(np.random.default_rng(0).permutation(2000), 50)
+    pq.write_table(pa.table({"episode": episode, "step": step, "reward": episode}), tmp_path / "a.parquet")
+    assert column(tmp_path, tmp_path, chunk_rows=100) == (episode * (50 - step)).tolist()
+
+
 def test_keys_too_wide_for_one_integer_are_sorted_stably():
     from jaxreturns.files.sorting import stable_order
 

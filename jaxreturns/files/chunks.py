@@ -184,20 +184,20 @@ class _Parser:
 
     def _add_ids(self) -> None:
         if self.input.source.grouped:
-            self.columns["group"] = self._parse(GROUP, _ids)
+            self.columns["group"] = _narrow(self._parse(GROUP, _ids))
         if "episode" in self.roles:
-            self.columns["episode"] = self._parse(self.roles["episode"][0], _ids)
+            self.columns["episode"] = _narrow(self._parse(self.roles["episode"][0], _ids))
         for role in STREAMS:
             for place, name in enumerate(self.roles.get(role, ())):
                 # RLlib writes an empty agent_id where there is only one agent.
                 if self._parse(name, lambda column, _: column.null_count < len(column)):
                     cure = f" If it names no {role}, add --ignore-column {shlex.quote(name)}."
-                    self.columns[f"{role} {place}"] = self._parse(name, _stream_ids, cure)
+                    self.columns[f"{role} {place}"] = _narrow(self._parse(name, _stream_ids, cure))
 
     def _add_step(self) -> None:
         for name in self.roles.get("step", ()):
             cure = f" If it does not count steps, add --ignore-column {shlex.quote(name)}."
-            self.columns["step"] = self._parse(name, _counts, cure)
+            self.columns["step"] = _narrow(pa.array(self._parse(name, _counts, cure)))
 
     def _add_clock(self) -> str | None:
         """Returns what is wrong with a clock that was not asked for, as that need not stop the run."""
@@ -257,6 +257,15 @@ class _Parser:
             raise Refusal(f"{where}, column {name!r}: {bad.problem}.{cure}") from None
         except pa.ArrowException as error:
             raise Refusal(f"{self.input.source.where}, column {name!r}: it cannot be used: {error}.{cure}") from None
+
+
+def _narrow(column: pa.Array) -> pa.Array:
+    """Integers in fewer bytes, as scratch is most of a sort's cost. With none negative, their differences fit too."""
+    if column.type != pa.int64() or column.to_numpy().min() < 0:
+        return column
+    highest = column.to_numpy().max()
+    kind = pa.int16() if highest < 1 << 15 else pa.int32() if highest < 1 << 31 else pa.int64()
+    return column.cast(kind, safe=False)
 
 
 def _ids(column: pa.Array, _: bool) -> pa.Array:

@@ -2,20 +2,21 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
 
 from jaxreturns._src.call.arrays import Refusal
-from jaxreturns.files import cells, kept, sorting
+from jaxreturns.files import cells, exchange, kept, sorting
 from jaxreturns.files.chunks import Chunk
 from jaxreturns.files.engine import Engine
 from jaxreturns.files.episodes import Episodes, Placed
+from jaxreturns.files.exchange import Share
 from jaxreturns.files.links import Link
 from jaxreturns.files.scratch import Scratch, Shelved
 from jaxreturns.files.solving import LoneSteps, Solver
-from jaxreturns.files.sorting import Share
 from jaxreturns.files.store import Store
 
 
@@ -31,6 +32,11 @@ class Piece:
     results: Link | list[Share]
     """What to solve the chunk from or, if the store was sorted, where its results wait."""
 
+    def release(self) -> None:
+        self.chunk.block.shelved.discard()
+        if not isinstance(self.results, Link):
+            exchange.release(self.results)
+
 
 class Results:
     def __init__(self, store: Store, solver: Solver, writes_text: bool) -> None:
@@ -38,7 +44,7 @@ class Results:
         self.incomplete_steps = 0
         fields = solver.columns
         if store.signs.ids:
-            fields["episode"] = store.signs.schema.field(store.signs.ids[-1]).type
+            fields["episode"] = store.signs.id_type
         kinds: dict[str, dict[pa.DataType, None]] = {}
         for chunk in store.chunks:
             for name, kind in chunk.kept_types.items():
@@ -47,22 +53,27 @@ class Results:
         self.schema = pa.schema(fields | self.kept_types)
 
     def tables(self, scratch: Scratch, engine: Engine) -> Iterator[pa.Table]:
+        """Call it once: it frees the store's scratch as it goes, so that the output can take its place."""
         store, solver = self.store, self.solver
         has_lone_steps = solver.rate is not None and store.evidence.counts["lone steps"] > 0
         lone_steps = LoneSteps(solver, store.evidence.first_gap[1])
         origins: Iterable[Link | list[Share]] = store.links
         if store.sorted:
             task = functools.partial(_solve_sorted, solver, has_lone_steps, scratch)
-            blocks = list(zip(store.blocks, store.links, store.sorted.sizes.T, strict=True))
-            origins = store.sorted.shares(list(engine.map("Solving", task, blocks)))
+            solved, blocks = [], list(zip(store.blocks, store.links, strict=True))
+            for placed, shelved in zip(store.blocks, engine.map("Solving", task, blocks, 2), strict=True):
+                placed.block.shelved.discard()
+                solved.append(shelved)
+            origins = exchange.deal(solved, store.sorted.sizes.T, scratch, engine)
 
         def piece(chunk: Chunk, placed: Placed, origin: Link | list[Share]) -> Piece:
             source = store.inputs[chunk.block.file or 0].source
             return Piece(chunk, placed, source.where, self.writes_text and not source.typed, origin)
 
-        pieces = map(piece, store.chunks, store.in_input_order, origins)
+        pieces, assembled = itertools.tee(map(piece, store.chunks, store.in_input_order, origins))
         assemble = functools.partial(_assemble, solver, has_lone_steps, self.kept_types)
         for results, kept_columns in engine.map("Writing", assemble, pieces, 1, total=len(store.chunks)):
+            next(assembled).release()
             results = lone_steps.mend(results) if has_lone_steps else results
             self.incomplete_steps += len(results) - cells.whole(results["complete"]).true_count
             yield pa.table({name: results[name] for name in solver.columns} | kept_columns)
@@ -79,12 +90,10 @@ class Results:
         return pa.concat_tables(spread)
 
 
-def _solve_sorted(
-    solver: Solver, has_lone_steps: bool, scratch: Scratch, block: tuple[Placed, Link, np.ndarray]
-) -> Shelved:
-    placed, link, sizes = block
+def _solve_sorted(solver: Solver, has_lone_steps: bool, scratch: Scratch, block: tuple[Placed, Link]) -> Shelved:
+    placed, link = block
     episodes = Episodes(placed)
-    return sorting.shelve_results(solver.solve(episodes, link, has_lone_steps), episodes.table, sizes, scratch)
+    return sorting.shelve_results(solver.solve(episodes, link, has_lone_steps), episodes.table, scratch)
 
 
 def _assemble(
@@ -97,7 +106,7 @@ def _assemble(
         steps, results = piece.placed.load(), sorting.in_input_order(piece.results, piece.placed.first_row)
     results = results.append_column("reward", steps["reward"].cast(pa.float64()))
     for name in piece.placed.signs.ids[-1:]:
-        results = results.append_column("episode", steps[name])
+        results = results.append_column("episode", steps[name].cast(piece.placed.signs.id_type))
 
     stored = piece.chunk.kept.load() if piece.chunk.kept else pa.table({})
     columns = {}

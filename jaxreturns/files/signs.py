@@ -37,6 +37,12 @@ class Signs:
         scope = ["file"] if self.ids and self.has("file") and (self.files == "separate" or self.has("group")) else []
         return [*self.streams, *scope, *self.ids]
 
+    @property
+    def id_type(self) -> pa.DataType:
+        """That of the output's episode ids, however narrowly they are held."""
+        kind = self.schema.field(self.ids[-1]).type
+        return pa.int64() if pa.types.is_integer(kind) else kind
+
     def has(self, name: str) -> bool:
         return name in self.schema.names
 
@@ -111,6 +117,8 @@ def find_signs(inputs: Sequence[Input], chunks: Sequence[Chunk], files: Files | 
 def _widest(kinds: set[pa.DataType]) -> pa.DataType:
     if len(kinds) == 1:
         return next(iter(kinds))
+    if all(pa.types.is_signed_integer(kind) for kind in kinds):
+        return max(kinds, key=lambda kind: kind.bit_width)
     return pa.string() if pa.string() in kinds else pa.float64()
 
 
