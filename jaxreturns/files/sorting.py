@@ -29,7 +29,7 @@ COUNTS = ("step", "episode")
 
 @dataclasses.dataclass(frozen=True)
 class Sorted:
-    """Each row has gained "row", its place in the input, and "arrival", its place in its block before sorting."""
+    """Each row has gained "row", its place in the input."""
 
     blocks: list[Placed]
     sizes: np.ndarray
@@ -60,12 +60,12 @@ def sort(chunks: list[Placed], by: list[str], scratch: Scratch, chunk_rows: int,
 
 
 def shelve_results(results: pa.Table, block: pa.Table, scratch: Scratch) -> Shelved:
-    """A block's results with each chunk's share together, ready for `in_input_order`."""
+    """A block's results in the input's order, so that each chunk's share is together, ready for `in_input_order`."""
     rows = block["row"]
     # No count of steps or episodes is larger than the number of rows.
     counts = {name: results[name].cast(rows.type, safe=False) for name in COUNTS if name in results.column_names}
     columns = {name: counts.get(name, results[name]) for name in results.column_names}
-    return scratch.shelve(_take(pa.table(columns | {"row": rows}), _inverse(block["arrival"].to_numpy())))
+    return scratch.shelve(_take(pa.table(columns | {"row": rows}), stable_order(block.select(["row"]))))
 
 
 def in_input_order(shares: Sequence[Share], first_row: int) -> pa.Table:
@@ -84,8 +84,9 @@ def stable_order(keys: pa.Table) -> np.ndarray:
         return np.zeros(0, np.int64)
     row_bits = len(keys).bit_length()
     packed, bits = np.arange(len(keys)), row_bits
+    room = max(24, (63 - row_bits) // keys.num_columns)
     for column in keys.columns[::-1]:
-        codes = _codes(cells.whole(column))
+        codes = _codes(cells.whole(column), room)
         width = int(codes.max()).bit_length()
         if bits + width > 63:
             return pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names]).to_numpy().view(np.int64)
@@ -97,12 +98,12 @@ def stable_order(keys: pa.Table) -> np.ndarray:
     return packed
 
 
-def _codes(column: pa.Array) -> np.ndarray:
-    """Small whole numbers in the same order as the values."""
+def _codes(column: pa.Array, bits: int) -> np.ndarray:
+    """Small whole numbers in the same order as the values. Integers are ranked only if they span more than `bits`."""
     if pa.types.is_integer(column.type):
         values = column.to_numpy()
         lowest = values.min()
-        if int(values.max()) - int(lowest) < 1 << 24:
+        if int(values.max()) - int(lowest) < 1 << bits:
             return np.subtract(values, lowest, dtype=np.int64)
     coded = column.dictionary_encode()
     ranks = _inverse(pc.sort_indices(coded.dictionary).to_numpy()).astype(np.int64)
@@ -132,8 +133,7 @@ def _cut(splitters: pa.Table, row_type: type, scratch: Scratch, placed: Placed) 
 
 def _merge(by: list[str], scratch: Scratch, shares: Sequence[Share]) -> Block:
     table = exchange.gather(shares)
-    order = stable_order(table.select(by)).astype(np.int32)
-    return Block.shelve(_take(table, order).append_column("arrival", pa.array(order)), scratch)
+    return Block.shelve(_take(table, stable_order(table.select(by))), scratch)
 
 
 def _take(table: pa.Table, order: np.ndarray) -> pa.Table:
