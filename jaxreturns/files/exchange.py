@@ -63,7 +63,7 @@ def _shares(tables: Sequence[Shelved], sizes: np.ndarray) -> Iterator[list[Share
         stops = starts + rows
         yield [
             Share(tables[at], int(starts[at]), int(stops[at]), bool(stops[at] == ends[at]))
-            for at in np.flatnonzero(rows)
+            for at in np.flatnonzero(rows).tolist()
         ]
         starts = stops
 
