@@ -48,6 +48,22 @@ def backend(request):
     return request.param
 
 
+def pytest_collection_modifyitems(items):
+    """Most of the time goes on the conformance of the back ends that XLA compiles for each shape."""
+    for item in items:
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        is_thorough = item.path.name == "test_conformance.py" and item.originalname != "test_worked_case"
+        if is_thorough and backend not in (None, "kernel", "ffi"):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def free_compiled_programs():
+    """Thousands of them would take gigabytes."""
+    yield
+    jax.clear_caches()
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):

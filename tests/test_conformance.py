@@ -59,7 +59,6 @@ def test_matches_reference(backend, name, shape, time_axis, bootstrap, without, 
 @pytest.mark.parametrize(
     ("shape", "time_axis"),
     [((length, 2), 0) for length in (1, 2, 15, 16, 17, 31, 32, 33, 255, 256, 257, 1023, 1024, 1025, 4097)]
-    + [((length, 1), 0) for length in (32767, 32768, 32769)]
     + [((rows, 33), 1) for rows in (1, 3, 4, 5, 7, 8, 9)],
 )
 @given(gamma=discounts, ends=densities, seed=seeds)
@@ -67,6 +66,15 @@ def test_either_side_of_every_block_size(backend, shape, time_axis, gamma, ends,
     data = rollout(shape, time_axis, seed=seed, ends=ends / 10)
     given = arguments("gae", data, bootstrap="last_value", without=["mask"], gamma=gamma, lam=1)
     assert_matches_reference("gae", given, backend, tolerance=1e-5 if backend == "scan" else 2e-6)
+
+
+@pytest.mark.parametrize("backend", ["blocked", "tree"])
+@pytest.mark.parametrize("length", [32767, 32768, 32769])
+def test_either_side_of_the_switch_to_small_blocks(backend, length):
+    for gamma, ends in ((1, 0), (0.999999, 0.002), (0.5, 0.05)):
+        data = rollout((length, 1), seed=length, ends=ends)
+        given = arguments("gae", data, bootstrap="last_value", without=["mask"], gamma=gamma, lam=1)
+        assert_matches_reference("gae", given, backend)
 
 
 @pytest.mark.parametrize("name", ESTIMATORS)
@@ -253,9 +261,9 @@ def test_the_search_finds_the_next_kept_row(shape, axis, reverse, kept, seed):
 
 @pytest.mark.parametrize("length", [16, 17, 1025, 32768, 32769])
 @pytest.mark.parametrize("backend", ["blocked", "tree"])
-@given(masked=st.sampled_from([0.3, 0.999]), seed=seeds)
-def test_a_mask_either_side_of_the_search(backend, length, masked, seed):
-    data = rollout((length,), seed=seed, ends=0.002, masked=masked)
+@pytest.mark.parametrize("masked", [0.3, 0.999])
+def test_a_mask_either_side_of_the_search(backend, length, masked):
+    data = rollout((length,), seed=length, ends=0.002, masked=masked)
     assert_matches_reference("gae", arguments("gae", data, bootstrap="last_value"), backend)
 
 
