@@ -58,7 +58,7 @@ def test_matches_reference(backend, name, shape, time_axis, bootstrap, without, 
 
 @pytest.mark.parametrize(
     ("shape", "time_axis"),
-    [((length, 2), 0) for length in (1, 2, 15, 16, 17, 31, 32, 33, 255, 256, 257, 1023, 1024, 1025, 4097)]
+    [((length, 2), 0) for length in (1, 2, 15, 16, 17, 31, 32, 33, 64, 65, 255, 256, 257, 1023, 1024, 1025, 4097)]
     + [((rows, 33), 1) for rows in (1, 3, 4, 5, 7, 8, 9)],
 )
 @given(gamma=discounts, ends=densities, seed=seeds)

@@ -54,7 +54,7 @@ def _in_xla(solve: Callable[[Span, int, bool], Array]) -> Solver:
 TABLE: dict[str, dict[str, Implementation]] = {
     "scan": {"any": fused(scan.run, SHORT_WINDOW)},
     "blocked": {
-        "cpu": Implementation(_in_xla(blocked.solve), wide=True),
+        "cpu": Implementation(_in_xla(blocked.solve_on_a_cpu), wide=True),
         "any": Implementation(_in_xla(blocked.solve_in_few_launches), searches=True),
     },
     "kernel": {

@@ -1,7 +1,8 @@
-"""The recurrence in plain XLA: blocks of rows, then blocks of their summaries, with no loop."""
+"""The recurrence in plain XLA: blocks of rows, then blocks of their summaries."""
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -17,6 +18,8 @@ SMALL_BLOCK = 8
 """For more rows than that. Rounding errors add up over the rows of a block and over the levels."""
 OPEN_LEVELS = 5
 """Where the length is left open, so many levels of small blocks, and then a loop over what remains."""
+CPU_LEVELS = 2
+"""The same on a CPU, at any length. Its compiler looks through barriers, and can take minutes over a deep tree."""
 SHORT = 16
 """Up to so many rows, redoing the work for each row costs an accelerator less than a second launch."""
 
@@ -24,8 +27,14 @@ SHORT = 16
 def solve(span: Span, axis: int, reverse: bool) -> Array:
     """The recurrence's value at each row, starting from 0."""
     length = span.offset.shape[axis]
-    block = SMALL_BLOCK if is_symbolic(length) or length > BLOCK**3 else BLOCK
-    return _solve(span, axis, reverse, block, level=0)
+    if is_symbolic(length):
+        return _solve(span, axis, reverse, SMALL_BLOCK, OPEN_LEVELS)
+    return _solve(span, axis, reverse, SMALL_BLOCK if length > BLOCK**3 else BLOCK, math.inf)
+
+
+def solve_on_a_cpu(span: Span, axis: int, reverse: bool) -> Array:
+    """`solve` in float64, where a loop over the top summaries loses nothing."""
+    return _solve(span, axis, reverse, SMALL_BLOCK, CPU_LEVELS)
 
 
 def solve_in_few_launches(span: Span, axis: int, reverse: bool) -> Array:
@@ -54,15 +63,15 @@ def solve_in_order(span: Span, axis: int, reverse: bool) -> Array:
     return jnp.moveaxis(ys, 0, axis)
 
 
-def _solve(span: Span, axis: int, reverse: bool, block: int, level: int) -> Array:
-    if is_symbolic(span.offset.shape[axis]) and level == OPEN_LEVELS:
+def _solve(span: Span, axis: int, reverse: bool, block: int, levels: float) -> Array:
+    if not levels:
         return solve_in_order(span, axis, reverse)
     blocks = _blocks(span, axis, reverse, block)
     rows = _rows(blocks, axis, reverse)
     several_blocks = blocks.offset.shape[axis] != 1
     y = jnp.zeros_like(rows[0].offset)
     if several_blocks:
-        starts = _solve(_join(rows, axis), axis, reverse, block, level + 1)
+        starts = _solve(_join(rows, axis), axis, reverse, block, levels - 1)
         y = jnp.expand_dims(next_row(starts, None, axis, reverse), axis + 1)
 
     values = [y := row.step(y) for row in rows]
