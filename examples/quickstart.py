@@ -30,7 +30,7 @@ print(f"Advantages {advantages.shape}, starting {np.asarray(advantages[:3, 0]).r
 
 exact = jr.reference.gae(**rollout, lam=0.95, time_axis=0).advantages
 print(
-    f"Largest error against float64: {np.abs(advantages - exact).max() / np.abs(exact).max():.0e} of the largest value"
+    f"Largest error against float64: {np.abs(np.asarray(advantages) - exact).max() / np.abs(exact).max():.0e} of the largest value"
 )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.core import ShapedArray, Tracer
 from jax.sharding import Sharding
-from jaxlib import _jax
+from jaxlib import _jax  # pyright: ignore[reportAttributeAccessIssue]
 
 
 class Guest(NamedTuple):

@@ -137,7 +137,7 @@ class Rows(Lanes):
             parts = [self.vectors.shuffle(a, b, range(2 * a.type.count)) for a, b in pairs]
         return parts[0]
 
-    def _no_rows(self, like: Link) -> Link:
+    def _no_rows(self, like: Link) -> Value:
         """A stretch that hands on what it is handed."""
         if isinstance(like, Passage):
             return Passage(self._no_rows(like.span), self.carried.constant(1, BOOL))
