@@ -29,9 +29,8 @@ print(f"At a rate of 0.1 a second, rewards count for under a tenth after {jr.hor
 print(f"Advantages {advantages.shape}, starting {np.asarray(advantages[:3, 0]).round(3)}")
 
 exact = jr.reference.gae(**rollout, lam=0.95, time_axis=0).advantages
-print(
-    f"Largest error against float64: {np.abs(np.asarray(advantages) - exact).max() / np.abs(exact).max():.0e} of the largest value"
-)
+error = np.abs(np.asarray(advantages) - exact).max() / np.abs(exact).max()
+print(f"Largest error against float64: {error:.0e} of the largest value")
 
 
 def milliseconds(gae, rollout):
