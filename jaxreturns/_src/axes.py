@@ -17,6 +17,10 @@ def full_shape(operands: Any) -> Shape:
     return cast(Shape, lax.broadcast_shapes(*(x.shape for x in jax.tree.leaves(operands))))
 
 
+def batch_shape(shape: Shape, axis: int) -> Shape:
+    return shape[:axis] + shape[axis + 1 :]
+
+
 def one_row(shape: Shape, axis: int) -> Shape:
     return (*shape[:axis], 1, *shape[axis + 1 :])
 

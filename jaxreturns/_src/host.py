@@ -22,6 +22,12 @@ class Guest(NamedTuple):
 guest: contextvars.ContextVar[Guest | None] = contextvars.ContextVar("guest", default=None)
 
 
+def float64_allowed() -> bool:
+    """Whether the caller's library has it."""
+    caller = guest.get()
+    return jax.enable_x64.value if caller is None else caller.float64
+
+
 class Place(NamedTuple):
     """The CPU device on which JAX would put a call's results."""
 

@@ -100,16 +100,17 @@ class Routine:
             finished.append(solved_last(x, axis, self.reverse) if slot.per_trajectory else x)
         return finished
 
-    def marked(self, values: Sequence[Array]) -> list[Array | Final]:
-        """`values` as a rule returns them."""
-        return [Final(x) if slot.per_trajectory else x for x, slot in zip(values, self.results, strict=True)]
-
     def _stored(self, dtype: np.dtype) -> np.dtype:
         return self.dtype if is_float(dtype) else np.dtype(dtype)
 
 
 def is_float(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
+
+
+def marked(values: Sequence[Array], slots: Sequence[Slot]) -> list[Array | Final]:
+    """`values` as a rule returns them, if its results have these slots."""
+    return [Final(x) if slot.per_trajectory else x for x, slot in zip(values, slots, strict=True)]
 
 
 def _value_of(result: Array | Final) -> Array:
@@ -121,7 +122,7 @@ def with_results(routine: Routine, kept: tuple[bool, ...]) -> Routine:
     """`routine` with only some of its results."""
 
     def rule(operands: list[Array], sweep: Sweep) -> list[Array | Final]:
-        results = routine.marked(routine.values(operands, sweep))
+        results = marked(routine.values(operands, sweep), routine.results)
         return [result for result, keep in zip(results, kept, strict=True) if keep]
 
     return routine if all(kept) else dataclasses.replace(routine, rule=rule)

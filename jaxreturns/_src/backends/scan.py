@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreturns._src.axes import full_shape
+from jaxreturns._src.axes import batch_shape, full_shape
 from jaxreturns._src.backends.site import Site
 from jaxreturns._src.recurrence import Span, Sweep
 from jaxreturns._src.routine import Rehearsal, Routine
@@ -33,7 +33,7 @@ class RowSweep(Sweep):
 
 def run(routine: Routine, operands: Sequence[Array], site: Site) -> list[Array]:
     shape = full_shape(operands)
-    length, batch = shape[site.axis], shape[: site.axis] + shape[site.axis + 1 :]
+    length, batch = shape[site.axis], batch_shape(shape, site.axis)
     time_first = [jnp.moveaxis(x, site.axis, 0) if x.ndim else x[None] for x in operands]
     first_row = [x[0] for x in time_first]
     changing = [None if x.shape[0] == 1 else x for x in time_first]

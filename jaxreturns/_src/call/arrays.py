@@ -157,9 +157,13 @@ def _broadcast_together(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
     return len(a) == len(b) and all(n == m or 1 in (n, m) for n, m in zip(a, b, strict=True))
 
 
-def static_integer(name: str, value: Any) -> int:
+def _require_static(name: str, value: Any) -> None:
     if isinstance(value, Tracer):
         raise Refusal(f"{name} is traced but must be static. Write jax.jit(..., static_argnames={name!r}).")
+
+
+def static_integer(name: str, value: Any) -> int:
+    _require_static(name, value)
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise Refusal(f"{name} is {value!r} but must be an integer. Write {name}=int(...).")
     return operator.index(value)
@@ -171,8 +175,7 @@ def optional_integer(name: str, value: Any) -> int | None:
 
 def static_bool(name: str, value: Any) -> bool:
     """A switch. Reading it for its truth would take "no" or "none" for yes."""
-    if isinstance(value, Tracer):
-        raise Refusal(f"{name} is traced but must be static. Write jax.jit(..., static_argnames={name!r}).")
+    _require_static(name, value)
     if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
         raise Refusal(f"{name} is {value!r}. Write {name}=True or {name}=False.")
     return bool(value)
@@ -181,12 +184,6 @@ def static_bool(name: str, value: Any) -> bool:
 def require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise Refusal(f"{name} is {value!r}. Write one of {', '.join(map(repr, choices))}.")
-
-
-def working_dtype(arrays: Any) -> Any:
-    """float32, or float64 where an input is. Python numbers follow the arrays."""
-    wide = any(x.dtype == jnp.float64 and not jax.typeof(x).weak_type for x in jax.tree.leaves(arrays))
-    return jnp.float64 if wide else jnp.float32
 
 
 def settled(results: Result, *operands: Any) -> Result:

@@ -26,12 +26,7 @@ def is_float64(x: Any) -> bool:
 
 def result_dtype(*values: Any) -> np.dtype:
     """float32, or float64 where one of `values` is and the caller's library has it."""
-    return FLOAT64 if any(map(is_float64, values)) and _has_float64() else FLOAT32
-
-
-def _has_float64() -> bool:
-    guest = host.guest.get()
-    return jax.enable_x64.value if guest is None else guest.float64
+    return FLOAT64 if any(map(is_float64, values)) and host.float64_allowed() else FLOAT32
 
 
 def run(
@@ -68,7 +63,7 @@ def run_as_one(calls: Callable[[], Results], inputs: Iterable[Any]) -> Results:
     place = host.place_for(inputs)
     if place is None or host.guest.get() is not None:
         return calls()
-    token = host.guest.set(host.Guest(_has_float64()))
+    token = host.guest.set(host.Guest(host.float64_allowed()))
     try:
         results = calls()
     finally:
@@ -78,7 +73,7 @@ def run_as_one(calls: Callable[[], Results], inputs: Iterable[Any]) -> Results:
 
 def fetched_for(values: Any, companion: Any) -> Any:
     """`companion` on the host, if `values` is host float64 that JAX would round before it is centred."""
-    would_be_rounded = isinstance(values, np.ndarray) and values.dtype == FLOAT64 and not _has_float64()
+    would_be_rounded = isinstance(values, np.ndarray) and values.dtype == FLOAT64 and not host.float64_allowed()
     if not would_be_rounded or isinstance(companion, Tracer) or not isinstance(companion, jax.Array):
         return companion
     return np.asarray(companion) if host.place_for([companion]) is None else companion

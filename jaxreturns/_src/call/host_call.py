@@ -13,13 +13,13 @@ import numpy as np
 from jax.core import ShapedArray, Tracer
 
 from jaxreturns._src import host
-from jaxreturns._src.axes import Shape
+from jaxreturns._src.axes import Shape, batch_shape
 from jaxreturns._src.backends import cpu
 from jaxreturns._src.call import kinds
 from jaxreturns._src.call.arrays import Refusal
 from jaxreturns._src.call.description import Definition, Given, rebuilt, routine_for, without_steps
 from jaxreturns._src.call.kinds import SETTINGS
-from jaxreturns._src.call.shapes import batch_shape, find_time_axis
+from jaxreturns._src.call.shapes import find_time_axis
 from jaxreturns._src.graph import Structure
 
 Form = tuple[Any, ...]
@@ -75,9 +75,8 @@ def run(definition: Definition, arguments: Mapping[str, Any]) -> Any:
             array = operands[position] = np.asarray(x)
             memory.append((array.dtype, array.shape, array.strides, getattr(x, "weak_type", False)))
 
-    float64_allowed = jax.enable_x64.value if guest is None else guest.float64
     try:
-        prepared = _prepare(definition, tuple(form), tuple(memory), float64_allowed, guest is not None)
+        prepared = _prepare(definition, tuple(form), tuple(memory), host.float64_allowed(), guest is not None)
     except Refusal:
         return None
     if prepared is None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreturns._src.axes import Shape, one_row
+from jaxreturns._src.axes import Shape, batch_shape, one_row
 from jaxreturns._src.call.arrays import Refusal, static_integer
 
 
@@ -23,10 +23,6 @@ def find_time_axis(name: str, shape: Shape, time_axis: Any) -> int:
     if not -len(shape) <= axis < len(shape):
         raise Refusal(f"time_axis is {axis} but {name} has shape {shape}. Write 0 to {len(shape) - 1}, or -1.")
     return axis % len(shape)
-
-
-def batch_shape(shape: Shape, axis: int) -> Shape:
-    return shape[:axis] + shape[axis + 1 :]
 
 
 def fits(shape: Shape, full: Shape) -> bool:

@@ -12,12 +12,12 @@ from jax.core import Tracer
 from jax.sharding import NamedSharding
 
 from jaxreturns._src import host
+from jaxreturns._src.axes import batch_shape
 from jaxreturns._src.backends import cpu
 from jaxreturns._src.call import arrays, kinds
 from jaxreturns._src.call.contract import Inputs, Settings
 from jaxreturns._src.call.description import Definition, Given, routine_for, without_steps
 from jaxreturns._src.call.kinds import Kind
-from jaxreturns._src.call.shapes import batch_shape
 from jaxreturns._src.convention import Precise
 from jaxreturns._src.transforms.partitioning import sharded_like
 from jaxreturns._src.transforms.primitive import run_routine

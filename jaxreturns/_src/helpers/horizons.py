@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreturns._src.call import arrays
+from jaxreturns._src.call import arrays, helper_call
 from jaxreturns._src.call.arrays import Refusal, names_refusals
 from jaxreturns._src.call.kinds import require_durations
 from jaxreturns._src.durations import ContinuousDiscount, RewardKind, Timing
@@ -129,7 +129,7 @@ def _checked(name: str, value: Any, allowed: str) -> Any:
     """`value` in at least float32. Outside its range it is refused on the host, and NaN on a device."""
     value = arrays.as_array(name, value)
     if isinstance(value, jax.Array):
-        value = value if jax.typeof(value).weak_type else value.astype(arrays.working_dtype(value))
+        value = value if jax.typeof(value).weak_type else value.astype(helper_call.result_dtype(value))
         return jnp.where(_RANGES[allowed](value), value, jnp.nan)
     arrays.require_values(name, value, _RANGES[allowed](value), f"must be {allowed}")
     return value if isinstance(value, float) else value.astype(np.float64)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreturns._src.axes import Shape
+from jaxreturns._src.axes import Shape, batch_shape
 from jaxreturns._src.call import arrays, helper_call, kinds, shapes
 from jaxreturns._src.call.arrays import Refusal, names_refusals
 from jaxreturns._src.call.estimator import Estimator
@@ -69,7 +69,7 @@ def scale_rewards(
     values = arrays.as_real("rewards", rewards)
     shape = np.shape(values)
     axis = shapes.find_time_axis("rewards", shape, time_axis)
-    returns, moments = checked_running(running, shapes.batch_shape(shape, axis))
+    returns, moments = checked_running(running, batch_shape(shape, axis))
     limit = checked_clip(clip)
     kept = None if mask is None else arrays.as_flags("mask", mask)
     rollout = {"rewards": values, "gamma": gamma, "terminated": terminated, "truncated": truncated, "mask": kept}

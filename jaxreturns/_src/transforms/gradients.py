@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreturns._src.recurrence import Span, Sweep, keep_where
-from jaxreturns._src.routine import Final, Routine, Slot, is_float
+from jaxreturns._src.routine import Final, Routine, Slot, is_float, marked
 
 Item = TypeVar("Item")
 Choice = tuple[bool, ...]
@@ -49,7 +49,7 @@ def saving(routine: Routine, saved: Choice) -> Routine:
 
     def rule(operands: list[Array], sweep: Sweep) -> list[Array | Final]:
         recorder = _Recorder(sweep, routine.reverse)
-        results = routine.marked(routine.values(operands, recorder))
+        results = marked(routine.values(operands, recorder), routine.results)
         return [*results, *chosen(recorder.answers, saved)]
 
     return dataclasses.replace(routine, rule=rule) if any(saved) else routine
@@ -64,7 +64,7 @@ def tangent(routine: Routine, varied: Choice, dtypes: tuple[Any, ...]) -> Deriva
         function, point, tangents = _replay(routine, operands, sweep, varied, outputs, _link_forwards)
         tangents = [sweep.spread(x.astype(at.dtype)) for x, at in zip(tangents, point, strict=True)]
         _, results = jax.jvp(function, point, tangents)
-        return _marked(results, chosen(routine.results, outputs))
+        return marked(results, chosen(routine.results, outputs))
 
     slots = [slot._replace(dtype=dtype) for slot, dtype in zip(chosen(routine.operands, varied), dtypes, strict=True)]
     return _derivative(routine, rule, slots, routine.reverse)
@@ -83,13 +83,9 @@ def adjoint(routine: Routine, varied: Choice, outputs: Choice) -> Derivative:
             sweep.spread(keep_where(sweep.last_row() if slot.per_trajectory else None, x.astype(result.dtype)))
             for x, result, slot in zip(cotangents, results, slots, strict=True)
         ]
-        return _marked(pull_back(cotangents), chosen(routine.operands, varied))
+        return marked(pull_back(cotangents), chosen(routine.operands, varied))
 
     return _derivative(routine, rule, slots, not routine.reverse)
-
-
-def _marked(values: Sequence[Array], slots: Sequence[Slot]) -> list[Array | Final]:
-    return [Final(x) if slot.per_trajectory else x for x, slot in zip(values, slots, strict=True)]
 
 
 def _derivative(routine: Routine, rule: Callable[..., Any], slots: list[Slot], reverse: bool) -> Derivative:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxreturns._src import buffers
-from jaxreturns._src.axes import Shape, full_shape, one_row
+from jaxreturns._src.axes import Shape, batch_shape, full_shape, one_row
 from jaxreturns._src.backends.cpu import Access, compiler, layout, pool, runtime
 from jaxreturns._src.backends.cpu.kernels import Kernel, kernel_for
 from jaxreturns._src.backends.cpu.loop import Variant
@@ -73,7 +73,7 @@ class Caller:
                 results.append((*results[-1][:3], number))
                 strides.append(strides[-1])
                 continue
-            own_shape = shape[:axis] + shape[axis + 1 :] if per_trajectory else shape
+            own_shape = batch_shape(shape, axis) if per_trajectory else shape
             results.append((own_shape, dtype, math.prod(own_shape) * dtype.itemsize, number))
             strides.append(layout.dense_strides(one_row(shape, axis) if per_trajectory else shape, dtype.itemsize))
         arrangement = layout.arrange(shape, axis, strides)
